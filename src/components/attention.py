@@ -1,0 +1,27 @@
+"""Grouped-query attention: the projections around the cache's attention node."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mobius.components.cache import Cache, Heads
+from mobius.components.linear import linear
+
+if TYPE_CHECKING:
+    from mobius.components.graph import Graph, Value
+
+
+@dataclass(frozen=True)
+class Attention:
+    hidden: int
+    heads: Heads
+    qkv_bias: bool = False
+    output_bias: bool = False
+    packed: bool = False  # the checkpoint holds Q, K and V as one tensor
+
+    def emit(self, g: Graph, x: Value, cache: Cache) -> Value:
+        q, kv = self.heads.query * self.heads.size, self.heads.key_value * self.heads.size
+        widths = {"qkv_proj": q + 2 * kv} if self.packed else {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        x = cache.attend(g, linear(g, x, self.hidden, widths, self.qkv_bias), self.heads)
+        return linear(g, x, q, {"o_proj": self.hidden}, self.output_bias)

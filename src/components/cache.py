@@ -1,0 +1,150 @@
+"""The two kinds of K/V cache. Each owns the graph's inputs and outputs, the token layout and the attention node."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from mobius.components.rope import Rope, rope_tables
+
+if TYPE_CHECKING:
+    from mobius.components.graph import Graph, Shape, Value
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What an attention node computes."""
+
+    query: int
+    key_value: int
+    size: int
+    window: int | None = None  # tokens seen, the current one included
+    qk_norm_eps: float | None = None  # set when Q and K are normalized per head, before RoPE
+    scale: float | None = None  # of the scores; 1 / sqrt(size) if unset
+
+
+class Cache(ABC):
+    """Hands out the runtime's buffers in its order: key 0, value 0, key 1 and so on."""
+
+    input_ids: Value
+
+    def __init__(self, g: Graph, rope: Rope, context_length: int) -> None:
+        self._g = g
+        self._rope = rope
+        self._tables = rope_tables(g, rope, context_length)
+        self.buffers: list[Heads] = []
+
+    @abstractmethod
+    def attend(self, g: Graph, qkv: Value, heads: Heads) -> Value:
+        """Append packed, unrotated Q, K and V to the next pair of buffers, and attend over what they hold."""
+
+    @abstractmethod
+    def wanted_rows(self, x: Value) -> Value:
+        """The hidden states that the runtime wants logits for."""
+
+    @abstractmethod
+    def finish(self, logits: Value, vocabulary: int) -> None:
+        """Declare the remaining outputs."""
+
+    @abstractmethod
+    def _buffer_shape(self, heads: Heads, length: str) -> Shape: ...
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(heads.key_value * heads.size for heads in self.buffers) * self._g.dtype.itemsize
+
+    def _past(self, heads: Heads) -> Value:
+        layer, is_value = divmod(len(self.buffers), 2)
+        self.buffers.append(heads)
+        name = f"past_key_values.{layer}.{'value' if is_value else 'key'}"
+        return self._g.input(name, self._g.dtype, self._buffer_shape(heads, "past_sequence_length"))
+
+    def _present(self, past: Value, present: Value, heads: Heads) -> None:
+        name = str(past.name).replace("past_key_values", "present")
+        self._g.output(name, present, self._g.dtype, self._buffer_shape(heads, "total_sequence_length"))
+
+    def _attributes(self, heads: Heads) -> dict[str, Any]:
+        attributes = {
+            "num_heads": heads.query,
+            "kv_num_heads": heads.key_value,
+            "do_rotary": 1,
+            "rotary_interleaved": int(self._rope.interleaved),
+            "local_window_size": heads.window,
+            "qk_norm_epsilon": heads.qk_norm_eps,
+            "scale": heads.scale,
+        }
+        return {name: value for name, value in attributes.items() if value is not None}
+
+    @staticmethod
+    def _qk_norm(g: Graph, heads: Heads) -> list[Value | None]:
+        return [g.parameter(f"{x}_norm.weight", heads.size) if heads.qk_norm_eps else None for x in "qk"]
+
+
+class PagedCache(Cache):
+    """For the Engine: the tokens of all requests lie back to back, and K and V live in pools of blocks."""
+
+    def __init__(self, g: Graph, rope: Rope, context_length: int) -> None:
+        super().__init__(g, rope, context_length)
+        self.input_ids = g.input("input_ids", "int64", ["num_tokens"])
+        self._layout = (
+            g.input("cumulative_sequence_lengths", "int32", ["batch_size_plus_one"]),
+            g.input("past_sequence_lengths", "int32", ["batch_size"]),
+            g.input("block_table", "int32", ["batch_size", "table_columns"]),
+        )
+        self._metadata = g.input("attention_metadata", "int32", [3])
+        self._logits_indices = g.input("logits_indices", "int32", ["num_logits"])
+
+    def attend(self, g: Graph, qkv: Value, heads: Heads) -> Value:
+        keys, values = self._past(heads), self._past(heads)
+        y, new_keys, new_values = g.contrib.PagedAttention(
+            *(qkv, None, None, keys, values, *self._layout, *self._tables),
+            *(None, None, *self._qk_norm(g, heads), None, None, self._metadata),
+            outputs=3,
+            **self._attributes(heads),
+        )
+        self._present(keys, new_keys, heads)
+        self._present(values, new_values, heads)
+        return y
+
+    def wanted_rows(self, x: Value) -> Value:
+        return self._g.op.Gather(x, self._logits_indices)
+
+    def finish(self, logits: Value, vocabulary: int) -> None:
+        # The Engine reads the first dimension's name: "batch_size" would mean that logits_indices is not used.
+        self._g.output("logits", logits, self._g.dtype, ["num_logits", vocabulary])
+
+    def _buffer_shape(self, heads: Heads, length: str) -> Shape:
+        return ["num_blocks", "block_size", heads.key_value, heads.size]
+
+
+class DynamicCache(Cache):
+    """For the Generator: a batch padded on the right, with one K and one V tensor for each layer."""
+
+    def __init__(self, g: Graph, rope: Rope, context_length: int) -> None:
+        super().__init__(g, rope, context_length)
+        self.input_ids = g.input("input_ids", "int64", ["batch_size", "sequence_length"])
+        mask = g.input("attention_mask", "int64", ["batch_size", "total_sequence_length"])
+        last_position = g.op.Sub(g.op.ReduceSum(g.cast(mask, "int32"), [1], keepdims=0), g.constant(1, "int32"))
+        self._lengths = last_position, g.cast(g.op.Gather(g.op.Shape(mask), 1), "int32")
+
+    def attend(self, g: Graph, qkv: Value, heads: Heads) -> Value:
+        keys, values = self._past(heads), self._past(heads)
+        y, new_keys, new_values = g.contrib.GroupQueryAttention(
+            *(qkv, None, None, keys, values, *self._lengths, *self._tables),
+            *(None, None, None, None, None, *self._qk_norm(g, heads)),
+            outputs=3,
+            **self._attributes(heads),
+        )
+        self._present(keys, new_keys, heads)
+        self._present(values, new_values, heads)
+        return y
+
+    def wanted_rows(self, x: Value) -> Value:
+        return x
+
+    def finish(self, logits: Value, vocabulary: int) -> None:
+        self._g.output("logits", logits, self._g.dtype, ["batch_size", "sequence_length", vocabulary])
+
+    def _buffer_shape(self, heads: Heads, length: str) -> Shape:
+        return ["batch_size", heads.key_value, length, heads.size]

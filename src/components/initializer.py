@@ -1,0 +1,30 @@
+"""A lazy weight as an ONNX initializer that streams itself into the data file."""
+
+from typing import IO
+
+import numpy as np
+import onnx_ir as ir
+
+from mobius.components.dtypes import DType, bits
+from mobius.components.tensors import Weight
+
+IR_TYPES = {DType.BF16: ir.DataType.BFLOAT16, DType.F16: ir.DataType.FLOAT16, DType.F32: ir.DataType.FLOAT}
+
+
+class StreamedTensor(ir.LazyTensor):
+    def __init__(self, weight: Weight, name: str) -> None:
+        super().__init__(self._whole, IR_TYPES[weight.dtype], ir.Shape(weight.shape), name=name)
+        self._weight = weight
+
+    def _whole(self) -> ir.TensorProtocol:
+        """Only for tensors small enough to be stored in the graph itself."""
+        return ir.Tensor(np.concatenate(list(self._weight.strips())).reshape(self._weight.shape))
+
+    def tofile(self, file: IO[bytes]) -> None:
+        written = 0
+        for strip in self._weight.strips():
+            written += file.write(np.ascontiguousarray(bits(strip)).data)
+            del strip  # before the next one is made
+        # ir.save does not count, and a short tensor would load and run, padded with zeros.
+        if written != self.nbytes:
+            raise RuntimeError(f"{self.name} gave {written} bytes instead of {self.nbytes}")

@@ -1,0 +1,1 @@
+"""Files, the network, runtimes and the user."""

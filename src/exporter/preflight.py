@@ -1,0 +1,55 @@
+"""Every refusal that needs only the options and config.json, all at once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mobius.components.errors import Problem, Refused, refuse_any
+from mobius.components.rope import Rope
+from mobius.exporter.options import Options
+from mobius.tasks import TASKS
+from mobius.tasks.config import DecoderConfig
+from mobius.tasks.positions import with_yarn
+from mobius.tasks.raw import RawConfig
+from mobius.tasks.task import Task
+
+
+def preflight(values: dict[str, Any], options: Options, known: list[Problem]) -> DecoderConfig:
+    """The parsed config, or `Refused` with the `known` problems and all those found here."""
+    problems = [*options.problems(), *known, *_format_problems(values)]
+    task = TASKS.get(str(values.get("model_type")))
+    if task is None:
+        raise Refused(*problems, _no_task(values))
+    config, raw = _parse(task, values)
+    if options.yarn and options.yarn > 1 and not raw.problems:
+        if type(config.positions.rope) is Rope:
+            config, raw = _parse(task, with_yarn(values, options.yarn, task.yarn_base(config.positions.max_length)))
+        else:
+            problems.append(Problem("config.json already scales RoPE, so --yarn would replace that.", "Drop --yarn."))
+    problems += raw.problems
+    if raw.sizes_known:
+        problems += task.eligibility(config, options.target(config.positions.default_length))
+    refuse_any(problems)
+    return config
+
+
+def _parse(task: Task, values: dict[str, Any]) -> tuple[DecoderConfig, RawConfig]:
+    raw = RawConfig({**task.defaults, **{k: v for k, v in values.items() if v is not None or k not in task.defaults}})
+    return task.parse(raw), raw
+
+
+def _format_problems(values: dict[str, Any]) -> Iterator[Problem]:
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if scheme := values.get(key):
+            method = scheme.get("quant_method", key) if isinstance(scheme, dict) else scheme
+            yield Problem(
+                f"The checkpoint is quantized ({method}), which mobius does not read.",
+                "Export the model's unquantized checkpoint.",
+            )
+
+
+def _no_task(values: dict[str, Any]) -> Problem:
+    kind = values.get("model_type")
+    cause = f"There is no task for model_type {kind!r}." if kind else "config.json has no model_type."
+    if "vision_config" in values:
+        cause = f"model_type {kind!r} is a vision model; mobius exports text models."
+    return Problem(cause, f"Export a model of one of these types: {', '.join(TASKS)}.")

@@ -1,0 +1,1 @@
+"""What uses a finished package. Only these modules load ONNX Runtime or GenAI."""

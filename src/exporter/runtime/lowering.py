@@ -1,0 +1,79 @@
+"""A finished CUDA package, made to run on a CPU so that it can be checked. Export never uses this."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from mobius.components.dtypes import DType
+from mobius.components.graph import CONTRIB, Graph, Value
+from mobius.components.initializer import IR_TYPES
+from mobius.components.tensors import Weight, cast
+from mobius.exporter import genai_config
+from mobius.exporter.jsonfile import encode
+from mobius.exporter.runtime.engine import read_config
+from mobius.exporter.writer import DATA, write_model
+
+_FLOATS = {ir_type: dtype for dtype, ir_type in IR_TYPES.items()}
+
+
+def lower_package(package: Path, folder: Path) -> None:
+    """Write into `folder` the same graph and weights, widened to f32, with each CUDA-only op in standard ops."""
+    for path in package.iterdir():
+        if path.is_file() and path.name not in (genai_config.MODEL, DATA):
+            shutil.copyfile(path, folder / path.name)
+    write_model(_lower(ir.load(package / genai_config.MODEL).graph), folder)
+
+    config = read_config(package)
+    decoder = config["model"]["decoder"]
+    decoder["session_options"] = {"provider_options": []}
+    if batching := config.get("engine", {}).get("dynamic_batching"):
+        per_token = decoder["num_hidden_layers"] * 2 * decoder["num_key_value_heads"] * decoder["head_size"] * 4
+        batching.pop("gpu_utilization_factor", None)
+        batching.update(genai_config.cpu_pool(config["model"]["context_length"], batching["block_size"], per_token))
+    (folder / genai_config.FILE).write_bytes(encode(config))
+
+
+def _lower(graph: ir.Graph) -> ir.Model:
+    g = Graph(_NoTensors(), DType.F32, cuda=False)
+    new: dict[Value | None, Any] = {None: None}
+    for value in graph.inputs:
+        new[value] = g.input(str(value.name), *_interface(value))
+    for name, value in graph.initializers.items():
+        assert value.const_value is not None
+        new[value] = _widen(g, name, value.const_value)
+    for node in graph:
+        inputs = [new[value] for value in node.inputs]
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        if node.op_type == "Cast" and attributes["to"] in _FLOATS:
+            attributes["to"] = ir.DataType.FLOAT
+        emit = getattr(g.contrib if node.domain == CONTRIB else g.op, node.op_type)
+        results = emit(*inputs, outputs=[bool(value.name) for value in node.outputs], **attributes)
+        named = [value for value in node.outputs if value.name]
+        new.update(zip(named, results if isinstance(results, tuple) else [results], strict=True))
+    for value in graph.outputs:
+        g.output(str(value.name), new[value], *_interface(value))
+    return g.finish()
+
+
+def _interface(value: Value) -> tuple[str, list[int | str]]:
+    assert value.dtype is not None and value.shape is not None
+    dtype = DType.F32 if value.dtype in _FLOATS else value.dtype.name.lower()
+    return dtype, [size if isinstance(size, int) else str(size.value) for size in value.shape]
+
+
+def _widen(g: Graph, name: str, tensor: ir.TensorProtocol) -> Value:
+    if tensor.dtype not in _FLOATS or not tensor.shape.rank():
+        return g.constant(tensor.numpy().tolist(), DType.F32 if tensor.dtype in _FLOATS else tensor.dtype.name.lower())
+    shape = tuple(tensor.shape.numpy())
+    stored = Weight(name, shape, _FLOATS[tensor.dtype], lambda *tile: tensor.numpy().reshape(-1, shape[-1])[tile])
+    return g.store(name, cast(stored, DType.F32))
+
+
+class _NoTensors:
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Weight:
+        raise KeyError(name)

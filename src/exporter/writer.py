@@ -1,0 +1,38 @@
+"""Writes a graph, streaming its weights on a few threads."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx_ir as ir
+from tqdm import tqdm
+
+from mobius.exporter.genai_config import MODEL
+
+DATA = f"{MODEL}.data"
+MAX_THREADS = 4  # each holds one strip of a weight, so this bounds the memory
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+
+
+def write_model(model: ir.Model, folder: Path, progress: bool = False) -> None:
+    """The progress bar shows only on a terminal."""
+    total = weight_bytes(model)
+    with tqdm(total=total, unit="B", unit_scale=True, desc="Writing", leave=False, disable=not progress or None) as bar:
+
+        def advance(tensor: ir.TensorProtocol, _: object) -> None:
+            bar.update(tensor.nbytes)
+
+        ir.save(
+            model,
+            folder / MODEL,
+            external_data=DATA,
+            size_threshold_bytes=1024,
+            alignment=65536,
+            max_workers=min(os.cpu_count() or 1, MAX_THREADS),
+            max_in_flight_bytes=total,
+            callback=advance,
+        )

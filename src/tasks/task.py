@@ -1,0 +1,46 @@
+"""What a family states about itself, and what an export aims at."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mobius.components.dtypes import DType
+from mobius.components.errors import Problem
+from mobius.tasks.config import DecoderConfig
+from mobius.tasks.eligibility import decoder_eligibility
+from mobius.tasks.raw import RawConfig
+
+PAGED_ATTENTION = "paged-attention"
+FEATURES = (PAGED_ATTENTION,)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The user's options, with every default filled in."""
+
+    features: tuple[str, ...]
+    ep: str
+    dtype: DType
+    runtime: str
+    context_length: int
+    block_size: int
+    max_batch_size: int
+    yarn: float | None
+
+    @property
+    def paged(self) -> bool:
+        return PAGED_ATTENTION in self.features
+
+    @property
+    def cuda(self) -> bool:
+        return self.ep == "cuda"
+
+
+@dataclass(frozen=True)
+class Task:
+    """A model family."""
+
+    defaults: Mapping[str, Any]  # what transformers assumes for a key that config.json leaves out
+    parse: Callable[[RawConfig], DecoderConfig]
+    eligibility: Callable[[DecoderConfig, Target], Iterator[Problem]] = decoder_eligibility
+    yarn_base: Callable[[int], int] = int  # max_position_embeddings -> the length that --yarn stretches

@@ -1,0 +1,47 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+from functools import cache
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+from checkpoints import CASES, SMOLLM2, make_checkpoint
+from huggingface_hub import snapshot_download
+
+HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers() and torch.cuda.is_available()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not HAS_CUDA:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and the cuda extra"))
+
+
+@pytest.fixture(scope="session")
+def case(tmp_path_factory):
+    """The checkpoint folder of a name in CASES. Shared between tests: copy it before you change it."""
+
+    @cache
+    def make(name):
+        return make_checkpoint(tmp_path_factory.mktemp(name), **CASES[name])
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """A real chat checkpoint. MOBIUS_TEST_SMOLLM2 names a local copy, for a machine with no network."""
+    local = os.environ.get("MOBIUS_TEST_SMOLLM2")
+    return Path(local or snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Published configs and tokenizers, which are not ours to redistribute, in a folder beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("no folder of published configs and tokenizers beside the checkout")
+    return folder

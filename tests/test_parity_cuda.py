@@ -1,0 +1,84 @@
+"""The CUDA kernels against fp32 transformers. The bound is 1.25 times transformers' own error at the same dtype."""
+
+from functools import cache
+
+import pytest
+from checkpoints import CASES
+from traces import SEQUENCES, errors, graph_trace, load_reference, reference_trace, regrets
+
+import mobius
+from mobius.exporter.runtime.engine import Engine, Sampling
+
+pytestmark = [pytest.mark.cuda, pytest.mark.parametrize("dtype", ["f16", "bf16"])]
+PAGED = ["paged-attention"]
+
+
+@pytest.fixture(params=["cudnn", "no-cudnn"])
+def cudnn(request, monkeypatch):
+    """Without cuDNN, Hopper takes the kernels that Ampere uses."""
+    if request.param == "no-cudnn":
+        monkeypatch.setenv("ORT_ENABLE_CUDNN_FLASH_ATTENTION", "0")
+    return request.param == "cudnn"
+
+
+@cache
+def references(checkpoint, dtype):
+    exact = reference_trace(load_reference(checkpoint))
+    return exact, reference_trace(load_reference(checkpoint, dtype, "cuda"))
+
+
+def check_error(checkpoint, dtype, trace):
+    exact, rounded = references(checkpoint, dtype)
+    theirs = errors(rounded, exact)
+    ratios = {part: round(error / theirs[part], 3) for part, error in errors(trace, exact).items()}
+    print("error over transformers' own:", ratios)
+    assert max(ratios.values()) <= 1.25, ratios
+
+
+def check_engine(checkpoint, dtype, package):
+    """Graph capture is on. A token that is not the reference's best must be within the dtype's noise of it."""
+    prompts = [SEQUENCES[0][:250].tolist(), SEQUENCES[1].tolist(), SEQUENCES[2].tolist()]
+    overlay = {"engine": {"dynamic_batching": {"num_blocks": 64}}} if package.name == "paged" else {}
+    replies = Engine(package, overlay).generate(prompts, Sampling(16))
+    exact, rounded = references(checkpoint, dtype)
+    noise = (rounded["logits"] - exact["logits"]).abs().max()
+    model = load_reference(checkpoint)
+    found = [regret for p, reply in zip(prompts, replies, strict=True) for regret in regrets(model, p, reply).tolist()]
+    assert len(found) >= 32
+    assert max(found) <= noise
+    assert found.count(0) >= 0.85 * len(found)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_paged_and_dynamic_match(case, name, dtype, cudnn, tmp_path):
+    traces = {}
+    for kind, features in (("paged", PAGED), ("dynamic", [])):
+        mobius.export(case(name), tmp_path / kind, features=features, dtype=dtype)
+        traces[kind] = graph_trace(tmp_path / kind)
+        check_error(case(name), dtype, traces[kind])
+        check_engine(case(name), dtype, tmp_path / kind)
+    exact, rounded = references(case(name), dtype)
+    assert errors(traces["paged"], traces["dynamic"])["logits"] <= 1.25 * errors(rounded, exact)["logits"]
+
+
+@pytest.mark.parametrize("block_size", [16, 128, 1024])
+@pytest.mark.parametrize("name", ["qwen2-64", "qwen3-128", "mistral"])
+def test_other_block_sizes(case, name, block_size, dtype, cudnn, tmp_path):
+    mobius.export(case(name), tmp_path / "paged", features=PAGED, dtype=dtype, block_size=block_size)
+    check_error(case(name), dtype, graph_trace(tmp_path / "paged"))
+    check_engine(case(name), dtype, tmp_path / "paged")
+
+
+def test_the_switch_really_turns_cudnn_off(case, dtype, cudnn, tmp_path, monkeypatch, capfd):
+    import torch
+
+    monkeypatch.setenv("ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO", "1")
+    mobius.export(case("qwen2-128"), tmp_path, features=PAGED, dtype=dtype)
+    graph_trace(tmp_path)
+    kernels = {
+        line.rpartition("SdpaKernel=")[2] for line in capfd.readouterr().out.splitlines() if "SdpaKernel" in line
+    }
+    assert kernels
+    assert any("CUDNN" in kernel for kernel in kernels) == (cudnn and torch.cuda.get_device_capability() >= (9, 0)), (
+        kernels
+    )
