@@ -1,53 +1,19 @@
-"""The commands. Each parses its options, imports what it needs, calls one function and prints."""
-
 from __future__ import annotations
 
 import json
 import shlex
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from mobius.components.errors import MobiusError
+from mobius.exporter.cli.common import json_option
 
 if TYPE_CHECKING:
     from mobius.exporter.pipeline import Summary
 
-PACKAGE = click.Path(path_type=Path)
 
-
-class Commands(click.Group):
-    """Reports a `MobiusError` without a traceback, and as JSON too if the command was asked for that."""
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except MobiusError as error:
-            for problem in error.problems:
-                click.echo(f"Error: {problem}", err=True)
-            if ctx.meta.get("json"):
-                click.echo(json.dumps({"problems": [asdict(problem) for problem in error.problems]}))
-            ctx.exit(error.exit_code)
-
-
-json_option = click.option(
-    "--json",
-    "as_json",
-    is_flag=True,
-    callback=lambda ctx, _, value: ctx.meta.setdefault("json", value),
-    help="Print the result as JSON.",
-)
-
-
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.version_option(package_name="mobius-export")
-def main() -> None:
-    """Export Hugging Face checkpoints to ONNX packages that ONNX Runtime GenAI serves."""
-
-
-@main.command()
+@click.command()
 @click.argument("model")
 @click.argument("out")
 @click.option("--features", multiple=True, metavar="LIST", help="paged-attention. A comma list; may repeat.")
@@ -80,15 +46,3 @@ def _describe(summary: Summary, out: str) -> str:
         "  Next     " + ("run this without --dry-run" if summary.dry_run else f'mobius run {argument} "Hello"'),
     ]
     return "\n".join(lines)
-
-
-@main.command()
-@click.argument("out", type=PACKAGE)
-@click.argument("prompt", required=False)
-@click.option("--max-tokens", type=click.IntRange(min=1), default=2048, help="Longest reply.")
-@click.option("--temperature", type=click.FloatRange(0, 100), help="0 is greedy.  [default: the model's]")
-def run(out: Path, prompt: str | None, max_tokens: int, temperature: float | None) -> None:
-    """Stream a chat reply from the package OUT. With no PROMPT, hold a conversation."""
-    from mobius.exporter.runtime.chat import chat
-
-    chat(out, prompt, max_tokens, temperature)

@@ -1,0 +1,16 @@
+"""The commands, one to a module. Each parses its options, imports what it needs, calls one function and prints."""
+
+import click
+
+from mobius.exporter.cli import export, run
+from mobius.exporter.cli.common import Commands
+
+
+@click.group(
+    cls=Commands,
+    commands=[export.export, run.run],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(package_name="mobius-export")
+def main() -> None:
+    """Export Hugging Face checkpoints to ONNX packages that ONNX Runtime GenAI serves."""

@@ -1,0 +1,42 @@
+"""What the commands share: arguments, tables and the reporting of errors."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mobius.components.errors import MobiusError
+
+PACKAGE = click.Path(path_type=Path)
+
+
+class Commands(click.Group):
+    """Reports a `MobiusError` without a traceback, and as JSON too if the command was asked for that."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MobiusError as error:
+            for problem in error.problems:
+                click.echo(f"Error: {problem}", err=True)
+            if ctx.meta.get("json"):
+                click.echo(json.dumps({"problems": [asdict(problem) for problem in error.problems]}))
+            ctx.exit(error.exit_code)
+
+
+json_option = click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    callback=lambda ctx, _, value: ctx.meta.setdefault("json", value),
+    help="Print the result as JSON.",
+)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns. The first row is the header."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
