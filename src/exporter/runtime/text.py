@@ -4,40 +4,90 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
+from mobius.components.errors import Problem, Refused
+from mobius.exporter import template
 from mobius.exporter.jsonfile import read_object
 
 Message = dict[str, Any]
 
+# A reply's structure, which stays in its text even where a tokenizer calls these tokens special.
+MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+
 
 class Text:
     def __init__(self, package: Path) -> None:
-        self._tokenizer = Tokenizer.from_file(str(package / "tokenizer.json"))
-        self._template = read_object(package / "tokenizer_config.json").get("chat_template", "")
-        if (package / "chat_template.jinja").is_file():
-            self._template = (package / "chat_template.jinja").read_text(encoding="utf-8")
+        try:
+            self._tokenizer = Tokenizer.from_file(str(package / "tokenizer.json"))
+        except Exception as error:  # tokenizers raises no narrower type
+            raise Refused(Problem(f"{package}'s tokenizer.json does not load: {error}", "Export it again.")) from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._hidden = {i for i, token in added.items() if token.special and token.content not in MARKUP}
+        config = read_object(package / "tokenizer_config.json")
+        self._special = {key: text for key, text in config.items() if key.endswith("_token") and isinstance(text, str)}
+        source = config.get("chat_template")
+        if (package / template.FILE).is_file():
+            source = (package / template.FILE).read_text(encoding="utf-8")
+        self._render = template.renderer(source) if source else None
 
     @property
     def has_template(self) -> bool:
-        return bool(self._template)
+        return self._render is not None
 
     def encode(self, text: str) -> list[int]:
         """Plain text, with the special tokens that the tokenizer adds to it."""
-        return list(self._tokenizer.encode(text).ids)
+        return self._encode(text, add_special_tokens=True)
 
     def render_chat(self, messages: list[Message], tools: list[Any] | None = None, **variables: Any) -> str:
         """The prompt that asks for the assistant's next message. Raises `Refused` if the template rejects the chat."""
-        template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(self._template)
-        return template.render(messages=messages, tools=tools, add_generation_prompt=True, **variables)
+        if self._render is None:
+            raise Refused(Problem("The package has no chat template.", "Send plain text, or export a chat model."))
+        if not messages:
+            raise Refused(Problem("The chat is empty.", "Send at least one message."))
+        defaults = {**self._special, "tools": tools, "documents": None, "add_generation_prompt": True}
+        try:
+            return self._render({**defaults, **variables, "messages": list(map(_normalized, messages))})
+        except Exception as error:  # a template is a program, and can fail in any way
+            cause = f"The chat template rejects the chat: {error}"
+            raise Refused(Problem(cause, "Check the messages' roles, order and content.")) from None
 
     def encode_chat(self, messages: list[Message], tools: list[Any] | None = None, **variables: Any) -> list[int]:
-        prompt = self.render_chat(messages, tools, **variables)
-        return list(self._tokenizer.encode(prompt, add_special_tokens=False).ids)
+        return self._encode(self.render_chat(messages, tools, **variables), add_special_tokens=False)
 
     def decoder(self) -> Callable[[int], str]:
         """A function from each next token to the text that it completes, which is empty inside a character."""
-        stream = DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self._tokenizer, token) or ""
+        # Tokens are decoded behind a letter, since some tokenizers drop the space that a text starts with.
+        letter = self._encode("a", add_special_tokens=False)
+        start = len(self._tokenizer.decode(letter, skip_special_tokens=False))
+        tokens, sent = list(letter), start
+
+        def step(token: int) -> str:
+            nonlocal tokens, sent
+            if token not in self._hidden:
+                tokens.append(token)
+            text = self._tokenizer.decode(tokens, skip_special_tokens=False)
+            piece = text.rstrip("\ufffd")[sent:]
+            tokens, sent = (tokens, sent + len(piece)) if text.endswith("\ufffd") else (list(letter), start)
+            return piece
+
+        return step
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise Refused(Problem(f"The text is not valid Unicode: {error.reason}.", "Send it as UTF-8.")) from None
+        # Unlike encode(), this lets other threads run meanwhile.
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+def _normalized(message: Message) -> Message:
+    """As transformers hands it to a template: with no null fields, and its reasoning under the usual names."""
+    message = {key: value for key, value in message.items() if value is not None}
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if key in message:
+            return {"thinking": message[key], **message, "reasoning_content": message[key]}
+    return message
