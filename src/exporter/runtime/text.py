@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jinja2
 from tokenizers import Tokenizer
 
 from mobius.components.errors import Problem, Refused
@@ -26,16 +27,13 @@ class Text:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self._hidden = {i for i, token in added.items() if token.special and token.content not in MARKUP}
-        config = read_object(package / "tokenizer_config.json")
-        self._special = {key: text for key, text in config.items() if key.endswith("_token") and isinstance(text, str)}
-        source = config.get("chat_template")
-        if (package / template.FILE).is_file():
-            source = (package / template.FILE).read_text(encoding="utf-8")
-        self._render = template.renderer(source) if source else None
+        config = read_object(package / template.CONFIG) if (package / template.CONFIG).is_file() else {}
+        self._special = template.special_tokens(config)
+        self._templates = {name: _compile(found) for name, found in template.find_templates(package, config).items()}
 
     @property
     def has_template(self) -> bool:
-        return self._render is not None
+        return bool(self._templates)
 
     def encode(self, text: str) -> list[int]:
         """Plain text, with the special tokens that the tokenizer adds to it."""
@@ -43,13 +41,14 @@ class Text:
 
     def render_chat(self, messages: list[Message], tools: list[Any] | None = None, **variables: Any) -> str:
         """The prompt that asks for the assistant's next message. Raises `Refused` if the template rejects the chat."""
-        if self._render is None:
+        if not self._templates:
             raise Refused(Problem("The package has no chat template.", "Send plain text, or export a chat model."))
         if not messages:
             raise Refused(Problem("The chat is empty.", "Send at least one message."))
         defaults = {**self._special, "tools": tools, "documents": None, "add_generation_prompt": True}
+        chosen = self._templates["tool_use" if tools is not None and "tool_use" in self._templates else "default"]
         try:
-            return self._render({**defaults, **variables, "messages": list(map(_normalized, messages))})
+            return chosen.render({**defaults, **variables, "messages": list(map(_normalized, messages))})
         except Exception as error:  # a template is a program, and can fail in any way
             cause = f"The chat template rejects the chat: {error}"
             raise Refused(Problem(cause, "Check the messages' roles, order and content.")) from None
@@ -82,6 +81,13 @@ class Text:
             raise Refused(Problem(f"The text is not valid Unicode: {error.reason}.", "Send it as UTF-8.")) from None
         # Unlike encode(), this lets other threads run meanwhile.
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+def _compile(found: template.Template) -> jinja2.Template:
+    try:
+        return template.SANDBOX.from_string(found.text)
+    except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+        raise Refused(Problem(f"{found.origin} is not a valid template: {error}", "Correct it.")) from None
 
 
 def _normalized(message: Message) -> Message:
