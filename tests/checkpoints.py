@@ -3,16 +3,12 @@
 import json
 
 import torch
+from random_models import EOS, save_tokenizer
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCABULARY, EOS = 320, 258
-TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+VOCABULARY = 320
 BASE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -36,15 +32,26 @@ def yarn(**parameters):
     return rope("yarn", **{"factor": 8.0, "original_max_position_embeddings": 128, **parameters})
 
 
-def longrope(pairs, original):
+def longrope(pairs, original, **others):
     short, long = [1 + i / 20 for i in range(pairs)], [1 + i / 2 for i in range(pairs)]
-    return rope("longrope", short_factor=short, long_factor=long, original_max_position_embeddings=original)
+    return rope("longrope", short_factor=short, long_factor=long, original_max_position_embeddings=original, **others)
 
 
 QWEN2 = {"model_type": "qwen2", "head_dim": 64}
 QWEN3 = {"model_type": "qwen3", "head_dim": 64}
 LLAMA = {"model_type": "llama", "head_dim": 64}
 WINDOW = {"use_sliding_window": True, "sliding_window": 7}
+EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
+QWEN_MOE = {**EXPERTS, "num_experts": 8, "head_dim": 64}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 48,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+}
+DEEPSEEK = {**LATENT, **EXPERTS, "n_routed_experts": 8, "first_k_dense_replace": 1, "q_lora_rank": 48}
+GROUPS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 4, "routed_scaling_factor": 2.5}
 CASES = {
     **{
         f"{family}-{size}": {
@@ -72,33 +79,64 @@ CASES = {
     },
     "rope-longrope": {**LLAMA, **longrope(32, 512)},
     "phi3-partial-rotary": {"model_type": "phi3", "hidden_size": 256, **rope("default", partial_rotary_factor=0.75)},
+    "qwen2-moe": {"model_type": "qwen2_moe", **QWEN_MOE, **WINDOW, "shared_expert_intermediate_size": 96},
+    "qwen3-moe": {"model_type": "qwen3_moe", **QWEN_MOE, "norm_topk_prob": True},
+    "qwen3-moe-stacked-interleaved": {
+        "model_type": "qwen3_moe",
+        **QWEN_MOE,
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [1],
+        "stacked": True,
+    },
+    "deepseek-v2-lite": {
+        "model_type": "deepseek_v2",
+        **DEEPSEEK,
+        **yarn(mscale=0.707, mscale_all_dim=0.707),
+        "q_lora_rank": None,
+        "num_hidden_layers": 3,
+    },
+    "deepseek-v2-groups": {"model_type": "deepseek_v2", **DEEPSEEK, **GROUPS, "topk_method": "group_limited_greedy"},
+    "deepseek-v3": {"model_type": "deepseek_v3", **DEEPSEEK, **GROUPS, **yarn(mscale=1.0, mscale_all_dim=0.5)},
+    "deepseek-v3-unnormalized": {
+        "model_type": "deepseek_v3",
+        **DEEPSEEK,
+        **GROUPS,
+        "norm_topk_prob": False,
+        "rope_interleave": False,
+        "attention_bias": True,
+        "stacked": True,
+    },
+    "glm4-moe-lite": {"model_type": "glm4_moe_lite", **DEEPSEEK, "v_head_dim": 64},
+    "minicpm3": {
+        "model_type": "minicpm3",
+        **LATENT,
+        **longrope(8, 512, factor=2.0),
+        "q_lora_rank": 48,
+        "dim_model_base": 48,
+        "scale_depth": 0.9,
+        "scale_emb": 3,
+        "rms_norm_eps": 1e-2,
+        "tie_word_embeddings": False,
+    },
 }
 
 
-def make_checkpoint(folder, model_type, dtype=torch.bfloat16, **config):
+def make_checkpoint(folder, model_type, dtype=torch.bfloat16, stacked=False, **config):
     """Every weight is random, and large enough that attention is sharp: a wiring mistake changes the logits."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**BASE, **config}))
     with torch.no_grad():
         for name, weight in model.state_dict().items():
             if name.endswith("bias"):
-                weight.normal_(0, 0.5)
+                weight.normal_(0, 0.1 if "e_score" in name else 0.5)
             elif weight.ndim == 1:
                 weight.uniform_(0.5, 1.5)
             else:
                 weight.normal_(0, 1.2 * weight.shape[-1] ** -0.5)
-    model.to(dtype).save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder, save_original_format=not stacked)
     save_tokenizer(folder)
     return folder
-
-
-def save_tokenizer(folder):
-    """One token for each byte, and three special ones."""
-    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
-    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE, **special).save_pretrained(folder)
 
 
 def edit_json(path, drop=(), **changes):

@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
+import torch
 from checkpoints import CASES, edit_json, edit_tensors, rope
-from traces import SEQUENCES, errors, graph_trace, load_reference, reference_trace, regrets
+from traces import DTYPES, SEQUENCES, errors, graph_trace, load_reference, reference_trace, regrets
 
 import mobius
 from mobius.exporter.runtime.engine import Engine, Sampling
@@ -12,12 +13,22 @@ from mobius.exporter.runtime.lowering import lower_package
 
 PAGED = ["paged-attention"]
 F32_BOUND = 2e-5
-# A CUDA package's weights are the checkpoint's, but its RoPE tables are rounded to 16 bits.
-LOWERED_BOUND = {"f16": 2e-3, "bf16": 1.5e-2}
+LOWERED_BOUND = 2e-4  # a few entries of the RoPE tables round the other way
 
 
-def worst(package, checkpoint, **config):
-    return max(errors(graph_trace(package), reference_trace(load_reference(checkpoint, **config))).values())
+def worst(package, checkpoint, tables="f32"):
+    """A CUDA package has the checkpoint's weights, but rounded RoPE `tables`. Round the reference's alike."""
+
+    def rounded(table):
+        if table.is_complex():
+            return torch.complex(rounded(table.real), rounded(table.imag))
+        return table.to(DTYPES[tables]).float()
+
+    model = load_reference(checkpoint)
+    model.model.rotary_emb.register_forward_hook(
+        lambda _, __, out: tuple(map(rounded, out)) if isinstance(out, tuple) else rounded(out)
+    )
+    return max(errors(graph_trace(package), reference_trace(model)).values())
 
 
 def lowered(checkpoint, folder, **options):
@@ -37,7 +48,7 @@ def test_cpu_package_matches_logits_and_cache(case, name, features, tmp_path):
 @pytest.mark.parametrize(("features", "dtype"), [(PAGED, "bf16"), (PAGED, "f16"), ([], "f16")], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_cuda_package_matches_when_lowered(case, name, features, dtype, tmp_path):
-    assert worst(lowered(case(name), tmp_path, features=features, dtype=dtype), case(name)) < LOWERED_BOUND[dtype]
+    assert worst(lowered(case(name), tmp_path, features=features, dtype=dtype), case(name), dtype) < LOWERED_BOUND
 
 
 @pytest.mark.parametrize("features", [PAGED, []], ids=["paged", "dynamic"])
@@ -47,6 +58,16 @@ def test_f16_on_cpu_is_as_close_as_transformers(case, name, features, tmp_path):
     exact = reference_trace(load_reference(case(name)))
     theirs = errors(reference_trace(load_reference(case(name), "f16")), exact)
     assert all(error <= 1.25 * theirs[part] for part, error in errors(graph_trace(tmp_path), exact).items())
+
+
+@pytest.mark.parametrize("name", ["deepseek-v2-lite", "glm4-moe-lite", "minicpm3"])
+def test_decompressed_paged_attention(case, name, tmp_path):
+    latent = mobius.export(case(name), tmp_path, features=PAGED, ep="cpu", dry_run=True)
+    wide = mobius.export(case(name), tmp_path, features=[*PAGED, "decompressed-attention"], ep="cpu")
+    assert worst(tmp_path, case(name)) < F32_BOUND
+    layers = CASES[name].get("num_hidden_layers", 2)
+    assert wide.cache_bytes_per_token == layers * 2 * 4 * 64 * 4
+    assert latent.cache_bytes_per_token == (layers + layers % 2) * (64 + 16) * 4
 
 
 @pytest.mark.parametrize("name", ["qwen3-64", "mistral"])
@@ -89,9 +110,9 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_loosest_bound_catches(fault, case, tmp_path):
+def test_the_bounds_catch(fault, case, tmp_path):
     name, plant = FAULTS[fault]
     plant(faulty := shutil.copytree(case(name), tmp_path / "faulty"))
     package = lowered(faulty, tmp_path, features=PAGED, dtype="bf16")
     found = errors(graph_trace(package), reference_trace(load_reference(case(name))))
-    assert found["logits"] > 3 * LOWERED_BOUND["bf16"]
+    assert found["logits"] > 0.04  # past every bound here, and twice the bf16 bound on a GPU

@@ -3,7 +3,9 @@
 from functools import cache
 
 import pytest
-from checkpoints import CASES
+import torch
+from checkpoints import CASES, make_checkpoint
+from random_models import GEOMETRIES
 from traces import SEQUENCES, errors, graph_trace, load_reference, reference_trace, regrets
 
 import mobius
@@ -23,7 +25,7 @@ def cudnn(request, monkeypatch):
 
 @cache
 def references(checkpoint, dtype):
-    exact = reference_trace(load_reference(checkpoint))
+    exact = reference_trace(load_reference(checkpoint, device="cuda"))
     return exact, reference_trace(load_reference(checkpoint, dtype, "cuda"))
 
 
@@ -32,6 +34,8 @@ def check_error(checkpoint, dtype, trace):
     theirs = errors(rounded, exact)
     ratios = {part: round(error / theirs[part], 3) for part, error in errors(trace, exact).items()}
     print("error over transformers' own:", ratios)
+    rows = [(x["logits"] - exact["logits"]).norm(dim=1).sort().values for x in (trace, rounded)]
+    print("ROWS", [round(float(rows[0][:n].norm() / rows[1][:n].norm()), 2) for n in (300, 550)], [int((r > 4 * r.median()).sum()) for r in rows])
     assert max(ratios.values()) <= 1.25, ratios
 
 
@@ -42,7 +46,7 @@ def check_engine(checkpoint, dtype, package):
     replies = Engine(package, overlay).generate(prompts, Sampling(16))
     exact, rounded = references(checkpoint, dtype)
     noise = (rounded["logits"] - exact["logits"]).abs().max()
-    model = load_reference(checkpoint)
+    model = load_reference(checkpoint, device="cuda")
     found = [regret for p, reply in zip(prompts, replies, strict=True) for regret in regrets(model, p, reply).tolist()]
     assert len(found) >= 32
     assert max(found) <= noise
@@ -69,9 +73,26 @@ def test_other_block_sizes(case, name, block_size, dtype, cudnn, tmp_path):
     check_engine(case(name), dtype, tmp_path / "paged")
 
 
-def test_the_switch_really_turns_cudnn_off(case, dtype, cudnn, tmp_path, monkeypatch, capfd):
-    import torch
+@pytest.mark.parametrize("name", ["deepseek-v2-lite", "glm4-moe-lite", "minicpm3"])
+def test_decompressed_paged_attention(case, name, dtype, cudnn, tmp_path):
+    mobius.export(case(name), tmp_path / "paged", features=[*PAGED, "decompressed-attention"], dtype=dtype)
+    check_error(case(name), dtype, graph_trace(tmp_path / "paged"))
+    check_engine(case(name), dtype, tmp_path / "paged")
 
+
+@pytest.mark.parametrize("name", ["deepseek-v2-lite", "glm-4.7-flash", "qwen3-30b-a3b", "qwen2.5-7b"])
+def test_one_layer_at_a_true_geometry(name, dtype, tmp_path):
+    """Kernels dispatch differently here than at toy sizes."""
+    one_layer = {"num_hidden_layers": 1, "vocab_size": 320, "first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]}
+    with torch.device("cuda"):
+        checkpoint = make_checkpoint(tmp_path / "checkpoint", **GEOMETRIES[name] | one_layer)
+    for kind, features in (("paged", PAGED), ("dynamic", [])):
+        mobius.export(checkpoint, tmp_path / kind, features=features, dtype=dtype, context_length=1024)
+        check_error(checkpoint, dtype, graph_trace(tmp_path / kind))
+    check_engine(checkpoint, dtype, tmp_path / "paged")
+
+
+def test_the_switch_really_turns_cudnn_off(case, dtype, cudnn, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO", "1")
     mobius.export(case("qwen2-128"), tmp_path, features=PAGED, dtype=dtype)
     graph_trace(tmp_path)

@@ -1,4 +1,4 @@
-"""The two kinds of K/V cache. Each owns the graph's inputs and outputs, the token layout and the attention node."""
+"""The kinds of K/V cache. Each owns the graph's inputs and outputs, the token layout and the attention node."""
 
 from __future__ import annotations
 
@@ -116,6 +116,31 @@ class PagedCache(Cache):
 
     def _buffer_shape(self, heads: Heads, length: str) -> Shape:
         return ["num_blocks", "block_size", heads.key_value, heads.size]
+
+
+class LatentCache(PagedCache):
+    """Pools of latent rows. The Engine always allocates key and value pools in pairs, so two layers share a pair."""
+
+    def attend_latent(self, g: Graph, q: Value, key: Value, heads: Heads, rank: int) -> Value:
+        """Append `key` to the next pool. Its first `rank` channels are also the value; RoPE turns the others."""
+        pool = self._past(heads)
+        y, new_pool = g.contrib.PagedAttention(
+            *(q, key, None, pool, None, *self._layout, *self._tables),
+            *(None, None, None, None, None, None, self._metadata),
+            outputs=2,
+            kv_cache_layout="LATENT",
+            v_head_size=rank,
+            rotary_offset=rank,
+            **self._attributes(heads),
+        )
+        self._present(pool, new_pool, heads)
+        return y
+
+    def finish(self, logits: Value, vocabulary: int) -> None:
+        if len(self.buffers) % 2:
+            spare = self._past(self.buffers[-1])
+            self._present(spare, self._g.op.Identity(spare), self.buffers[-1])
+        super().finish(logits, vocabulary)
 
 
 class DynamicCache(Cache):

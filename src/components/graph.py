@@ -45,6 +45,7 @@ class Ops:
     PagedAttention: Callable[..., tuple[Value, ...]]
     SkipSimplifiedLayerNormalization: Callable[..., tuple[Value, ...]]
     Split: Callable[..., tuple[Value, ...]]
+    TopK: Callable[..., tuple[Value, ...]]
 
     def __init__(self, emit: Callable[..., Any]) -> None:
         self._emit = emit
@@ -100,8 +101,10 @@ class Graph:
 
     def constant(self, value: float | Sequence[float], dtype: str = "int64") -> Value:
         array = np.array(value, _TYPES[dtype].numpy())
-        name = f"{dtype}:{value}"
-        return self.once(name, lambda: self._root.initializer(ir.Tensor(array, name=name)))
+        return self.once(
+            (dtype, array.shape, array.tobytes()),
+            lambda: self._root.initializer(ir.Tensor(array, name=f"constant_{next(self._counter)}")),
+        )
 
     # Nodes
 
@@ -136,6 +139,14 @@ class Graph:
 
     def cast(self, x: Value, dtype: str) -> Value:
         return self.op.Cast(x, to=_TYPES[dtype])
+
+    def scale(self, x: Value, factor: float) -> Value:
+        """`x * factor`, with the factor unrounded."""
+        if factor == 1:
+            return x
+        if float(np.array(factor, self.dtype.numpy)) == factor:
+            return self.op.Mul(x, self.constant(factor, self.dtype))
+        return self.cast(self.op.Mul(self.cast(x, DType.F32), self.constant(factor, DType.F32)), self.dtype)
 
     def fold(self, count: Value, start: Value, step: Callable[[Graph, Value, Value], Value]) -> Value:
         """A Loop: `state = start`, then `state = step(body, i, state)` for each `i` below `count`."""

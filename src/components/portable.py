@@ -33,10 +33,10 @@ def group_query_attention(g: Graph, qkv: Value, *inputs: Value | None, **attribu
 def paged_attention(
     g: Graph,
     qkv: Value,
-    _key: None,
+    latent: Value | None,
     _value: None,
     key_pool: Value,
-    value_pool: Value,
+    value_pool: Value | None,
     starts: Value,
     past: Value,
     table: Value,
@@ -57,18 +57,26 @@ def paged_attention(
     local_window_size: int | None = None,
     qk_norm_epsilon: float = 1e-6,
     scale: float | None = None,
-) -> tuple[Value, Value, Value]:
+    kv_cache_layout: str = "SEPARATE",
+    v_head_size: int | None = None,
+    rotary_offset: int = 0,
+) -> tuple[Value, ...]:
     """Write this step's K and V into the pools, then attend one request at a time over the slots that it has filled."""
-    assert do_rotary
+    assert do_rotary and (kv_cache_layout == "LATENT") == (value_pool is None) == (latent is not None)
     size = _last_dimension(key_pool)
     step = g.once("step", lambda: _locate_tokens(g, starts, past, table, key_pool))
-    rotation = g.once("rotation", lambda: _Rotation(g, step.positions, cos, sin, size, bool(rotary_interleaved)))
+    rotation = g.once(
+        "rotation", lambda: _Rotation(g, step.positions, cos, sin, size, rotary_offset, rotary_interleaved)
+    )
 
-    q, k, v = _split_heads(g, qkv, [0], num_heads, kv_num_heads, size)
+    # The runtime binds each pool's input and output to one buffer, so ScatterND writes in place.
+    if latent is None:
+        q, k, v = _split_heads(g, qkv, [0], num_heads, kv_num_heads, size)
+        value_pool = g.op.ScatterND(value_pool, step.slots, v)
+    else:
+        q, k = (g.op.Reshape(x, [0, -1, size]) for x in (qkv, latent))
     q = rotation.apply(g, _norm(g, q, q_norm, qk_norm_epsilon))
-    k = rotation.apply(g, _norm(g, k, k_norm, qk_norm_epsilon))
-    # The runtime binds each pool's input and output to one buffer, so these write in place.
-    key_pool, value_pool = g.op.ScatterND(key_pool, step.slots, k), g.op.ScatterND(value_pool, step.slots, v)
+    key_pool = g.op.ScatterND(key_pool, step.slots, rotation.apply(g, _norm(g, k, k_norm, qk_norm_epsilon)))
 
     q = g.op.Mul(q, g.constant(scale or size**-0.5, g.dtype))
     q = g.op.Transpose(g.op.Reshape(q, [0, kv_num_heads, -1, size]), perm=[1, 2, 0, 3])
@@ -89,14 +97,16 @@ def paged_attention(
 
         # Only filled slots are read. The rest of a pool is uninitialized, and a stale NaN would survive any mask.
         slots = op.Slice(step.context, page, page_end, [0])
-        keys = op.Transpose(op.GatherND(key_pool, slots), perm=[1, 2, 0])
-        values = op.Transpose(op.GatherND(value_pool, slots), perm=[1, 0, 2])
+        keys = op.GatherND(key_pool, slots)
+        values = op.Slice(keys, [0], [v_head_size], [2]) if value_pool is None else op.GatherND(value_pool, slots)
+        keys, values = op.Transpose(keys, perm=[1, 2, 0]), op.Transpose(values, perm=[1, 0, 2])
         scores = op.MatMul(op.Slice(q, first, last, [2]), op.Unsqueeze(keys, [1]))
         y = op.MatMul(op.Softmax(op.Add(scores, mask)), op.Unsqueeze(values, [1]))
         return op.Concat(done, y, axis=2)
 
-    y = g.fold(step.requests, g.op.Slice(q, [0], [0], [2]), append_request)
-    return g.op.Reshape(g.op.Transpose(y, perm=[2, 0, 1, 3]), [0, -1]), key_pool, value_pool
+    y = g.fold(step.requests, g.op.Slice(q, [0, 0], [0, v_head_size or size], [2, 3]), append_request)
+    y = g.op.Reshape(g.op.Transpose(y, perm=[2, 0, 1, 3]), [0, -1])
+    return (y, key_pool) if value_pool is None else (y, key_pool, value_pool)
 
 
 @dataclass(frozen=True)
@@ -137,11 +147,14 @@ def _locate_tokens(g: Graph, starts: Value, past: Value, table: Value, pool: Val
 class _Rotation:
     """RoPE as `x * cos + partner(x) * sin`, with the tables widened to a whole head once per step."""
 
-    def __init__(self, g: Graph, positions: Value, cos: Value, sin: Value, size: int, interleaved: bool) -> None:
+    def __init__(
+        self, g: Graph, positions: Value, cos: Value, sin: Value, size: int, offset: int, interleaved: int
+    ) -> None:
         pairs = _last_dimension(cos)
         self._partner, column, sign = list(range(size)), [pairs] * size, [0.0] * size
         for pair in range(pairs):
-            a, b = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + pairs)
+            a = offset + (2 * pair if interleaved else pair)
+            b = a + (1 if interleaved else pairs)
             self._partner[a], self._partner[b], column[a], column[b], sign[a], sign[b] = b, a, pair, pair, -1.0, 1.0
 
         def widen(table: Value) -> Value:

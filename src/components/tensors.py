@@ -1,6 +1,7 @@
 """Lazy weights. Each transform returns a recipe for reading a tile, so no weight is ever in memory whole."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,8 +10,8 @@ import numpy as np
 from mobius.components.dtypes import Array, DType, all_finite, bits, convert
 from mobius.components.errors import MobiusError, Problem
 
-STRIP_BYTES = 20 << 20  # written at once
-TILE_BYTES = 1 << 20  # read at once, so that the checks and the transpose work in the CPU's cache
+TILE_BYTES = 1 << 20  # read at once, so that checks, casts and copies work in the CPU's cache
+STRIP_BYTES = 20 << 20  # of a transposed weight, each strip of which takes a pass over the whole source
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Weight:
     shape: tuple[int, ...]
     dtype: DType
     read: Callable[[slice, slice], Array]
+    transposed: bool = False
 
     @property
     def rows(self) -> int:
@@ -32,7 +34,8 @@ class Weight:
 
     def strips(self) -> Iterator[Array]:
         """All the values in order, a few whole rows at a time."""
-        for rows in spans(slice(0, self.rows), STRIP_BYTES // (self.columns * self.dtype.itemsize)):
+        size = STRIP_BYTES if self.transposed else 2 * TILE_BYTES
+        for rows in spans(slice(0, self.rows), size // (self.columns * self.dtype.itemsize)):
             yield self.read(rows, slice(0, self.columns))
 
 
@@ -83,16 +86,15 @@ def concatenate(parts: Sequence[Weight]) -> Weight:
     if len(parts) == 1:
         return first
     if len(first.shape) == 1:
-        joined = transpose(concatenate([transpose(part) for part in parts]))
+        joined = transpose(concatenate(list(map(transpose, parts))))
         return replace(joined, shape=(joined.columns,))
-    starts = np.cumsum([0, *(part.rows for part in parts)]).tolist()
+    starts = np.cumsum([0, *(weight.rows for weight in parts)]).tolist()
 
     def read(rows: slice, columns: slice) -> Array:
-        overlaps = (
-            (part, slice(max(rows.start - start, 0), min(rows.stop - start, part.rows)))
-            for part, start in zip(parts, starts, strict=False)
-        )
-        pieces = [part.read(overlap, columns) for part, overlap in overlaps if _length(overlap) > 0]
+        pieces = [
+            parts[i].read(slice(max(rows.start - starts[i], 0), min(rows.stop, starts[i + 1]) - starts[i]), columns)
+            for i in range(bisect_right(starts, rows.start) - 1, bisect_left(starts, rows.stop))
+        ]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     return Weight(first.name, (starts[-1], first.columns), first.dtype, read)
@@ -108,7 +110,36 @@ def transpose(weight: Weight) -> Weight:
             bits(result)[:, place] = padded.T
         return result
 
-    return Weight(weight.name, (weight.columns, weight.rows), weight.dtype, read)
+    return Weight(weight.name, (weight.columns, weight.rows), weight.dtype, read, transposed=True)
+
+
+def part(weight: Weight, span: slice) -> Weight:
+    """Some of the rows."""
+
+    def read(rows: slice, columns: slice) -> Array:
+        return weight.read(_shift(rows, span.start), columns)
+
+    return replace(weight, shape=(_length(span), weight.columns), read=read)
+
+
+def interleave(even: Weight, odd: Weight) -> Weight:
+    """One row of each in turn."""
+
+    def read(rows: slice, columns: slice) -> Array:
+        pairs = slice(rows.start // 2, (rows.stop + 1) // 2)
+        both = np.stack([bits(even.read(pairs, columns)), bits(odd.read(pairs, columns))], axis=1)
+        return both.reshape(-1, _length(columns))[_shift(rows, -2 * pairs.start)].view(even.dtype.numpy)
+
+    return replace(even, shape=(2 * even.rows, even.columns), read=read)
+
+
+def stack(source: Weight, shape: tuple[int, int, int], matrix: Callable[[int], Array]) -> Weight:
+    """`matrix(0)`, `matrix(1)` and so on: small matrices, each made from a part of `source`."""
+
+    def lazy(index: int) -> Weight:
+        return replace(source, shape=shape[1:], read=lambda rows, columns: matrix(index)[rows, columns])
+
+    return replace(concatenate([lazy(index) for index in range(shape[0])]), shape=shape)
 
 
 def equal(first: Weight, second: Weight) -> bool:
@@ -122,12 +153,4 @@ def equal(first: Weight, second: Weight) -> bool:
 
 def computed(name: str, shape: tuple[int, int], compute: Callable[[slice], Array], dtype: DType) -> Weight:
     """A matrix whose rows come from a function that works in f32."""
-    exact = cast(Weight(name, shape, DType.F32, lambda rows, columns: compute(rows)[:, columns]), dtype)
-
-    def read(rows: slice, columns: slice) -> Array:
-        result = _empty(rows, columns, dtype)
-        for place, tile in _tiles(exact, rows, columns):
-            result[place] = tile
-        return result
-
-    return replace(exact, read=read)
+    return cast(Weight(name, shape, DType.F32, lambda rows, columns: compute(rows)[:, columns]), dtype)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from mobius.components.attention import Attention
 from mobius.components.cache import Heads
+from mobius.components.mla import LatentAttention
 from mobius.components.mlp import MLP
+from mobius.components.moe import Experts
 from mobius.components.norm import Norm
 from mobius.tasks.positions import Positions, parse_positions
 from mobius.tasks.raw import MAX_LAYERS, MAX_POSITIONS, RawConfig
@@ -26,8 +28,8 @@ _NEUTRAL = {
 
 @dataclass(frozen=True)
 class Layer:
-    attention: Attention
-    mlp: MLP
+    attention: Attention | LatentAttention
+    mlp: MLP | Experts
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,13 @@ class DecoderConfig:
     layers: tuple[Layer, ...]
     tied: bool  # what the config claims; the tensors decide
     plain_length: int | None  # set where attention past this length is dual-chunk
+    embedding_scale: float = 1
+    logit_scale: float = 1
+    prediction_layers: int = 0  # that may follow the last layer in the checkpoint, and are left out
+
+    @property
+    def latent(self) -> bool:
+        return isinstance(self.layers[0].attention, LatentAttention)
 
 
 def layer_count(raw: RawConfig) -> int:
@@ -45,7 +54,10 @@ def layer_count(raw: RawConfig) -> int:
 
 
 def parse_decoder(
-    raw: RawConfig, positions: Positions, attention: Sequence[Attention], mlps: Sequence[MLP]
+    raw: RawConfig,
+    positions: Positions,
+    attention: Sequence[Attention | LatentAttention],
+    mlps: Sequence[MLP | Experts],
 ) -> DecoderConfig:
     raw.choice("hidden_act", ("silu", "swish"))
     for key, neutral in _NEUTRAL.items():

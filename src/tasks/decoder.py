@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from mobius.components.cache import Cache, DynamicCache, PagedCache
+from mobius.components.cache import Cache, DynamicCache, LatentCache, PagedCache
 from mobius.components.linear import Vocabulary
 from mobius.components.norm import Norm, add_rms_norm
 from mobius.tasks.config import DecoderConfig, Layer
@@ -18,14 +18,15 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 def build_decoder(g: Graph, config: DecoderConfig, target: Target) -> Cache:
     """Emit the whole graph. Returns its cache, which knows the buffers that the runtime must allocate."""
-    cache = (PagedCache if target.paged else DynamicCache)(g, config.positions.rope, target.context_length)
+    kind = LatentCache if config.latent and target.absorbed else PagedCache if target.paged else DynamicCache
+    cache = kind(g, config.positions.rope, target.context_length)
     tied = None if not config.tied else HEAD if HEAD in g and EMBEDDING not in g else EMBEDDING
     vocabulary = Vocabulary(g, config.vocabulary, config.norm.size, tied)
-    x, residual = vocabulary.embed(cache.input_ids), None
+    x, residual = g.scale(vocabulary.embed(cache.input_ids), config.embedding_scale), None
     for index, layer in enumerate(config.layers):
         x, residual = decoder_layer(g["layers"][index], layer, config.norm, cache, x, residual)
     x, _ = add_rms_norm(g["norm"], x, residual, config.norm)
-    cache.finish(vocabulary.logits(cache.wanted_rows(x)), config.vocabulary)
+    cache.finish(vocabulary.logits(g.scale(cache.wanted_rows(x), config.logit_scale)), config.vocabulary)
     return cache
 
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from mobius.components.cache import Heads
 from mobius.components.errors import Problem
+from mobius.components.mla import LatentAttention
+from mobius.components.moe import Experts
 from mobius.components.rope import Rope
 from mobius.tasks.config import DecoderConfig
 
@@ -15,24 +17,48 @@ if TYPE_CHECKING:
     from mobius.tasks.task import Target
 
 MAX_HEAD_SIZE = 256
+MAX_LATENT_SIZE = 576
 _OTHER_MODEL = "No option changes this; export a model with another geometry."
 
 
 def decoder_eligibility(config: DecoderConfig, target: Target) -> Iterator[Problem]:
-    for heads in dict.fromkeys(layer.attention.heads for layer in config.layers):
-        yield from _geometry(heads, config.positions.rope)
+    for layer in dict.fromkeys(config.layers):
+        if isinstance(layer.attention, LatentAttention):
+            yield from _latent_geometry(layer.attention, config.positions.rope, target.absorbed)
+        else:
+            yield from _geometry(layer.attention.heads, config.positions.rope)
+        if isinstance(layer.mlp, Experts) and target.cuda:
+            yield from _expert_geometry(layer.mlp)
+    if target.decompressed and not config.latent:
+        yield Problem("This model has no latent attention to decompress.", "Drop the decompressed-attention feature.")
     yield from _length(config, target.context_length)
 
 
-def _geometry(heads: Heads, rope: Rope) -> Iterator[Problem]:
-    if heads.size % 16 or heads.size > MAX_HEAD_SIZE:
-        cause = f"The head size is {heads.size}; the attention kernels take multiples of 16 up to {MAX_HEAD_SIZE}."
+def _geometry(heads: Heads, rope: Rope, widest: int = MAX_HEAD_SIZE) -> Iterator[Problem]:
+    if heads.size % 16 or heads.size > widest:
+        cause = f"The head size is {heads.size}; the attention kernels take multiples of 16 up to {widest}."
         yield Problem(cause, _OTHER_MODEL)
     elif rope.size % 16 or not rope.size:
         yield Problem(f"RoPE covers {rope.size} channels of a head; the kernels take multiples of 16.", _OTHER_MODEL)
     if heads.query % heads.key_value:
         cause = f"{heads.query} query heads cannot be shared evenly among {heads.key_value} key/value heads."
         yield Problem(cause, "Correct num_attention_heads or num_key_value_heads in config.json.")
+
+
+def _latent_geometry(attention: LatentAttention, rope: Rope, absorbed: bool) -> Iterator[Problem]:
+    if absorbed:
+        yield from _geometry(attention.latent_heads, rope, MAX_LATENT_SIZE)
+        return
+    yield from _geometry(attention.heads, rope)
+    if attention.value > attention.heads.size:
+        cause = f"Value heads ({attention.value}) wider than key heads ({attention.heads.size}) cannot be decompressed."
+        yield Problem(cause, "Pass --features paged-attention, and no other feature.")
+
+
+def _expert_geometry(experts: Experts) -> Iterator[Problem]:
+    for key, size in (("hidden_size", experts.hidden), ("moe_intermediate_size", experts.inner)):
+        if size % 8 or size < 16:
+            yield Problem(f"{key} is {size}; the CUDA MoE kernel takes multiples of 8, from 16.", "Pass --ep cpu.")
 
 
 def _length(config: DecoderConfig, length: int) -> Iterator[Problem]:

@@ -11,7 +11,8 @@ from mobius.tasks.eligibility import decoder_eligibility
 from mobius.tasks.raw import RawConfig
 
 PAGED_ATTENTION = "paged-attention"
-FEATURES = (PAGED_ATTENTION,)
+DECOMPRESSED_ATTENTION = "decompressed-attention"
+FEATURES = (PAGED_ATTENTION, DECOMPRESSED_ATTENTION)
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,20 @@ class Target:
     block_size: int
     max_batch_size: int
     yarn: float | None
+    gpu_memory: int | None
 
     @property
     def paged(self) -> bool:
         return PAGED_ATTENTION in self.features
+
+    @property
+    def decompressed(self) -> bool:
+        return DECOMPRESSED_ATTENTION in self.features
+
+    @property
+    def absorbed(self) -> bool:
+        """Whether latent attention caches its latent rows, not the keys and values that they expand to."""
+        return self.paged and not self.decompressed
 
     @property
     def cuda(self) -> bool:

@@ -1,0 +1,105 @@
+"""Checkpoints with random weights at published geometries. Step times do not depend on the values.
+
+python benchmarks/random_models.py qwen3-0.6b FOLDER
+"""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+EOS = 258
+
+
+def sizes(model_type, layers, hidden, inner, heads, kv_heads, vocabulary, positions, **others):
+    return {
+        "model_type": model_type,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": positions,
+        **others,
+    }
+
+
+QWEN3 = {"vocabulary": 151936, "positions": 40960, "head_dim": 128, "rope_theta": 1e6}
+YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+# What a row leaves out is transformers' default for the type.
+GEOMETRIES = {
+    "qwen3-0.6b": sizes("qwen3", 28, 1024, 3072, 16, 8, **QWEN3, tie_word_embeddings=True),
+    "qwen3-1.7b": sizes("qwen3", 28, 2048, 6144, 16, 8, **QWEN3, tie_word_embeddings=True),
+    "qwen3-4b": sizes("qwen3", 36, 2560, 9728, 32, 8, **QWEN3, tie_word_embeddings=True),
+    "qwen3-8b": sizes("qwen3", 36, 4096, 12288, 32, 8, **QWEN3),
+    "qwen2.5-7b": sizes("qwen2", 28, 3584, 18944, 28, 4, 152064, 32768, rope_theta=1e6),
+    "qwen3-30b-a3b": sizes("qwen3_moe", 48, 2048, 6144, 32, 4, **QWEN3, norm_topk_prob=True),
+    "deepseek-v2-lite": {
+        **sizes("deepseek_v2", 27, 2048, 10944, 16, 16, 102400, 163840),
+        "q_lora_rank": None,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 1408,
+        "num_experts_per_tok": 6,
+        "rope_parameters": {**YARN, "rope_theta": 1e4, "mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "glm-4.7-flash": sizes("glm4_moe_lite", 47, 2048, 10240, 20, 20, 154880, 202752, rope_theta=1e6),
+}
+
+
+def save_tokenizer(folder):
+    """One token for each byte, and three special ones."""
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE, **special).save_pretrained(folder)
+
+
+def write_random_checkpoint(folder, geometry):
+    """Writes bf16 shards from one pool of random numbers, so that it never holds the model."""
+    config = AutoConfig.for_model(**geometry, bos_token_id=EOS, eos_token_id=EOS, pad_token_id=EOS, dtype="bfloat16")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    save_tokenizer(folder)
+    tensors = {
+        name: x for name, x in model.state_dict().items() if not (config.tie_word_embeddings and "lm_head" in name)
+    }
+    pool = (torch.randn(9_999_991, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
+    count = min(16, len(tensors))
+    shards = {f"model-{i + 1:05}-of-{count:05}.safetensors": list(tensors)[i::count] for i in range(count)}
+
+    def write(shard):
+        header, end = {}, 0
+        for name in shards[shard]:
+            start, end = end, end + 2 * tensors[name].numel()
+            header[name] = {"dtype": "BF16", "shape": list(tensors[name].shape), "data_offsets": [start, end]}
+        text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+        text += b" " * (-len(text) % 8)
+        with (folder / shard).open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for name in shards[shard]:
+                left, skip = tensors[name].numel(), list(tensors).index(name) * 1009
+                values = pool[skip : skip + left] + 1 if "norm" in name else pool[skip:]
+                while left:
+                    left -= file.write(values[:left].view(torch.int16).numpy()) // 2
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(write, shards))
+    places = {name: shard for shard, names in shards.items() for name in names}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return folder
+
+
+if __name__ == "__main__":
+    write_random_checkpoint(Path(sys.argv[2]), GEOMETRIES[sys.argv[1]])

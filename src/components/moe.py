@@ -1,0 +1,118 @@
+"""A mixture of experts, on ONNX Runtime's MoE op.
+
+That op routes in one way: the softmax of the logits that it is given, then the top k, renormalized or not. Each router
+here hands it logits for which that picks the right experts in the right proportions, and a factor for its output.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from mobius.components.dtypes import DType
+from mobius.components.linear import linear, project
+from mobius.components.mlp import MLP
+from mobius.components.tensors import Weight, concatenate, interleave, part
+
+if TYPE_CHECKING:
+    from mobius.components.graph import Graph, Value
+
+_NEVER = -1e4  # a logit with no share in any softmax, and finite in f16
+
+
+@dataclass(frozen=True)
+class Router:
+    """The top `chosen` experts by softmax, from the `chosen_groups` groups whose best expert scores highest."""
+
+    experts: int
+    chosen: int
+    normalize: bool
+    groups: int = 1
+    chosen_groups: int = 1
+
+    def route(self, g: Graph, x: Value, hidden: int) -> tuple[Value, Value | None]:
+        """The MoE op's logits, and each token's factor if it is not 1."""
+        logits = linear(g, x, hidden, {"gate": self.experts})
+        if self.chosen_groups == self.groups:
+            return logits, None
+        grouped = g.op.Reshape(g.cast(logits, DType.F32), [0, self.groups, -1])
+        _, best = g.op.TopK(g.op.ReduceMax(grouped, [2]), [self.chosen_groups], axis=1, outputs=2)
+        is_best = g.op.Equal(best, list(range(self.groups)))
+        is_open = g.op.Unsqueeze(g.op.ReduceMax(g.cast(is_best, DType.F32), [1], keepdims=0), [2])
+        closed = g.op.Mul(g.op.Sub(g.constant(1.0, DType.F32), is_open), g.constant(_NEVER, DType.F32))
+        masked = g.cast(g.op.Reshape(g.op.Add(grouped, closed), [0, -1]), g.dtype)
+        assert not self.normalize
+        # The op's softmax covers the open groups only, so scale by their share of the whole.
+        shares = g.op.Reshape(g.op.Softmax(g.cast(logits, DType.F32)), [0, self.groups, -1])
+        return masked, g.op.ReduceSum(g.op.Reshape(g.op.Mul(shares, is_open), [0, -1]), [1])
+
+
+@dataclass(frozen=True)
+class SigmoidRouter(Router):
+    """Sigmoid scores in f32. A bias steers the choice, not the weights. A group scores the sum of its best two."""
+
+    def route(self, g: Graph, x: Value, hidden: int) -> tuple[Value, Value | None]:
+        gate = g["gate"]
+        logits = project(gate, g.cast(x, DType.F32), gate.weight("weight", self.experts, hidden, dtype=DType.F32))
+        bias = gate.store("bias", gate.weight("e_score_correction_bias", self.experts, dtype=DType.F32))
+        log_weights = g.contrib.MoEGroupRouter(
+            logits,
+            bias,
+            top_k=self.chosen,
+            n_group=self.groups,
+            topk_group=self.chosen_groups,
+            group_topk=2,
+            router_sentinel=_NEVER,
+        )
+        # The softmax of these logarithms is the weights over their sum.
+        return g.cast(log_weights, g.dtype), None if self.normalize else g.op.ReduceSum(g.op.Exp(log_weights), [1])
+
+
+@dataclass(frozen=True)
+class Experts:
+    hidden: int
+    inner: int
+    router: Router
+    scale: float = 1.0  # of the routed experts' sum
+    shared: MLP | None = None  # serves every token
+    shared_gate: bool = False
+
+    def emit(self, g: Graph, x: Value) -> Value:
+        tokens = g.op.Flatten(x, axis=-1)
+        logits, factor = self.router.route(g, tokens, self.hidden)
+        gate_up, down = self._weights(g["experts"])
+        y = g.contrib.MoE(
+            *(x, logits, g.store("experts.gate_up", gate_up), None, g.store("experts.down", down)),
+            k=self.router.chosen,
+            normalize_routing_weights=int(self.router.normalize),
+            activation_type="swiglu",
+            swiglu_fusion=1,
+            activation_alpha=1.0,
+            activation_beta=0.0,
+        )
+        if factor is not None:
+            factor = g.cast(g.op.Mul(factor, g.constant(self.scale, DType.F32)), g.dtype)
+            y = g.op.Reshape(g.op.Mul(g.op.Flatten(y, axis=-1), factor), g.op.Shape(x))
+        else:
+            y = g.scale(y, self.scale)
+        if self.shared is None:
+            return y
+        if self.shared_gate:
+            gate = g.op.Sigmoid(linear(g, x, self.hidden, {"shared_expert_gate": 1}))
+            return g.contrib.GatedAdd(y, self.shared.emit(g["shared_expert"], x), gate)
+        return g.op.Add(y, self.shared.emit(g["shared_experts"], x))
+
+    def _weights(self, g: Graph) -> tuple[Weight, Weight]:
+        """`[experts, 2 * inner, hidden]`, with the rows of gate and up alternating, and `[experts, hidden, inner]`."""
+        count, hidden, inner = self.router.experts, self.hidden, self.inner
+        if "gate_up_proj" in g:
+            stacked = g.weight("gate_up_proj", count, 2 * inner, hidden)
+            halves = [part(stacked, slice(i * inner, (i + 1) * inner)) for i in range(2 * count)]
+            gates, ups, down = halves[0::2], halves[1::2], g.weight("down_proj", count, hidden, inner)
+        else:
+            gates, ups = (
+                [g[i].weight(f"{x}_proj.weight", inner, hidden) for i in range(count)] for x in ("gate", "up")
+            )
+            down = concatenate([g[i].weight("down_proj.weight", hidden, inner) for i in range(count)])
+        gate_up = interleave(concatenate(gates), concatenate(ups))
+        return replace(gate_up, shape=(count, 2 * inner, hidden)), replace(down, shape=(count, hidden, inner))

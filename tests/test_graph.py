@@ -1,0 +1,112 @@
+"""What the graph is made of, and that stock runtimes take it."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime_genai as og
+import pytest
+import torch
+from checkpoints import CASES, edit_json, edit_tensors
+from onnxruntime.capi._pybind_state import get_all_operator_schema
+from published import hollow_checkpoint
+from random_models import GEOMETRIES
+from traces import SEQUENCES, load_reference, regrets
+from transformers import AutoTokenizer
+
+import mobius
+
+PAGED = ["paged-attention"]
+NORM = "SkipSimplifiedLayerNormalization"
+
+
+def exported(checkpoint, folder, **options):
+    mobius.export(checkpoint, folder, **options)
+    return onnx.load(folder / "model.onnx", load_external_data=False).graph
+
+
+@pytest.mark.parametrize(("name", "bias"), [("qwen3-64", []), ("llama-128", []), ("qwen2-64", ["Add"])])
+def test_a_cuda_layer_is_the_eight_fused_nodes(case, name, bias, tmp_path):
+    graph = exported(case(name), tmp_path, features=PAGED)
+    layer = [node for node in graph.node if node.name.startswith("layers.1.")]
+    assert [x.op_type for x in layer] == [
+        NORM,
+        "MatMul",
+        *bias,
+        "PagedAttention",
+        "MatMul",
+        NORM,
+        "MatMul",
+        "SwiGLU",
+        "MatMul",
+    ]
+    assert layer[2 + len(bias)].input[16] == "attention_metadata"
+    assert [graph.node[-2].input[1], graph.node[-1].output[0]] == ["logits_indices", "logits"]
+    session = json.loads((tmp_path / "genai_config.json").read_text())["model"]["decoder"]["session_options"]
+    assert session["provider_options"] == [{"cuda": {"enable_cuda_graph": "1"}}]
+
+
+@pytest.mark.parametrize("features", [PAGED, []], ids=["paged", "dynamic"])
+def test_every_cuda_node_fits_its_schema(case, features, tmp_path):
+    """The CPU runs never show ONNX Runtime the CUDA-only nodes themselves."""
+    schemas = sorted(get_all_operator_schema(), key=lambda schema: schema.since_version)
+    schemas = {(schema.domain, schema.name): schema for schema in schemas if schema.since_version <= 22}
+    for name in CASES:
+        for node in exported(case(name), tmp_path, features=features).node:
+            schema = schemas[node.domain, node.op_type]
+            assert schema.min_input <= len(node.input) <= schema.max_input, node.name
+            assert schema.min_output <= len(node.output) <= schema.max_output, node.name
+            assert {key for key, x in schema.attributes.items() if x.required} <= {x.name for x in node.attribute}
+            assert all(int(schema.attributes[x.name].type) == x.type for x in node.attribute), node.name
+
+
+def test_experts_are_one_node_and_the_latent_cache_is_narrow(case, tmp_path):
+    graph = exported(case("deepseek-v3"), tmp_path, features=PAGED)
+    assert [node.op_type for node in graph.node].count("MoE") == 1
+    assert [x.s for node in graph.node for x in node.attribute if x.name == "kv_cache_layout"] == [b"LATENT"] * 2
+    source = hollow_checkpoint(tmp_path.with_name("glm"), GEOMETRIES["glm-4.7-flash"] | {"num_hidden_layers": 4})
+    assert mobius.export(source, tmp_path, features=PAGED, dry_run=True).cache_bytes_per_token == 4 * 576 * 2
+
+
+def test_prediction_layers_are_left_out_knowingly(case, tmp_path):
+    source = shutil.copytree(case("deepseek-v3"), tmp_path / "source")
+    assert not any("prediction" in note for note in mobius.export(source, tmp_path / "plain").notes)
+    edit_tensors(source, lambda tensors: tensors.update({"model.layers.2.eh_proj.weight": torch.ones(4, 4)}))
+    assert "next-token-prediction layers are left out" in mobius.export(source, tmp_path / "out").notes[0]
+    assert (tmp_path / "out/model.onnx.data").read_bytes() == (tmp_path / "plain/model.onnx.data").read_bytes()
+    edit_json(source / "config.json", num_nextn_predict_layers=0)
+    with pytest.raises(mobius.Refused, match=r"model\.layers\.2\.eh_proj\.weight"):
+        mobius.export(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("ep", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("name", ["qwen2-64", "qwen3-128"])
+def test_the_generator_serves_a_dynamic_batch(case, name, ep, tmp_path):
+    mobius.export(case(name), tmp_path, ep=ep, dtype="f16" if ep == "cuda" else "auto")
+    model, prompts = og.Model(str(tmp_path)), [SEQUENCES[0][:20].tolist(), SEQUENCES[1][:9].tolist()]
+    pad = json.loads((tmp_path / "genai_config.json").read_text())["model"]["pad_token_id"]
+    parameters = og.GeneratorParams(model)
+    parameters.set_search_options(batch_size=2, max_length=64)
+    generator = og.Generator(model, parameters)
+    generator.append_tokens(np.array([prompt + [pad] * (20 - len(prompt)) for prompt in prompts], np.int32))
+    steps = []
+    for _ in range(6):
+        generator.generate_next_token()
+        steps.append(generator.get_next_tokens().tolist())
+    for prompt, reply in zip(prompts, zip(*steps, strict=True), strict=True):
+        assert regrets(load_reference(case(name)), prompt, list(reply)).max() < (0.01 if ep == "cuda" else 1e-4)
+
+
+def test_the_onnx_genai_runtime_serves_a_dynamic_package(case, tmp_path):
+    mobius.export(case("qwen3-64"), tmp_path, ep="cpu", runtime="onnx-genai")
+    script = """
+import sys, onnx_genai
+print(list(onnx_genai.Engine.from_dir(sys.argv[1]).generate("Hello there", max_tokens=8, temperature=0).token_ids))
+"""
+    reply = json.loads(subprocess.check_output([sys.executable, "-c", script, tmp_path]).splitlines()[-1])
+    prompt = AutoTokenizer.from_pretrained(case("qwen3-64")).encode("Hello there")
+    assert len(reply) == 8
+    assert regrets(load_reference(case("qwen3-64")), prompt, reply).max() < 1e-4
