@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from mobius.components.errors import MobiusError, Problem, Refused
 
 if TYPE_CHECKING:
-    from mobius.exporter.pipeline import Summary, export
+    from mobius.exporter.pipeline import export
+    from mobius.exporter.summary import Summary
 
 __all__ = ["MobiusError", "Problem", "Refused", "Summary", "export"]
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from mobius.components.cache import Cache
 from mobius.exporter.generation import Generation
+from mobius.exporter.memory import SCHEDULED_TOKENS, Fit
 from mobius.tasks.config import DecoderConfig
 from mobius.tasks.task import Target
 
@@ -16,10 +17,15 @@ GPU_UTILIZATION = 0.4
 CPU_POOL_BYTES = 2 << 30
 
 
-def genai_config(config: DecoderConfig, target: Target, cache: Cache, generation: Generation) -> dict[str, Any]:
+def genai_config(
+    config: DecoderConfig, target: Target, cache: Cache, generation: Generation, memory: Fit | None
+) -> dict[str, Any]:
     inputs = {"input_ids": "input_ids"}
     inputs |= {"logits_indices": "logits_indices"} if target.paged else {"attention_mask": "attention_mask"}
-    cuda = {"enable_cuda_graph": str(int(target.paged))}
+    cuda = {
+        "provider_options": [{"cuda": {"enable_cuda_graph": str(int(target.paged))}}],
+        "session.use_device_allocator_for_initializers": "1",  # the arena would round the weights up too
+    }
     result = {
         "model": {
             "type": "decoder",
@@ -33,7 +39,7 @@ def genai_config(config: DecoderConfig, target: Target, cache: Cache, generation
                 "num_attention_heads": cache.buffers[0].query,
                 "num_key_value_heads": cache.buffers[0].key_value,
                 "head_size": cache.buffers[0].size,
-                "session_options": {"provider_options": [{"cuda": cuda}] if target.cuda else []},
+                "session_options": cuda if target.cuda else {"provider_options": []},
                 "inputs": {
                     **inputs,
                     "past_key_names": "past_key_values.%d.key",
@@ -49,15 +55,19 @@ def genai_config(config: DecoderConfig, target: Target, cache: Cache, generation
         "search": {"max_length": target.context_length, "past_present_share_buffer": True, **generation.search},
     }
     if target.paged:
-        pool = cuda_pool() if target.cuda else cpu_pool(target.context_length, target.block_size, cache.bytes_per_token)
+        if target.cuda:
+            pool = _cuda_pool(target.block_size, memory)
+        else:
+            pool = cpu_pool(target.context_length, target.block_size, cache.bytes_per_token)
         result["engine"] = {
             "dynamic_batching": {"block_size": target.block_size, "max_batch_size": target.max_batch_size, **pool}
         }
     return result
 
 
-def cuda_pool() -> dict[str, Any]:
-    return {"gpu_utilization_factor": GPU_UTILIZATION, "max_scheduled_tokens": 4096}
+def _cuda_pool(block_size: int, memory: Fit | None) -> dict[str, Any]:
+    size = {"num_blocks": memory.cache_tokens // block_size} if memory else {"gpu_utilization_factor": GPU_UTILIZATION}
+    return {**size, "max_scheduled_tokens": SCHEDULED_TOKENS}
 
 
 def cpu_pool(context_length: int, block_size: int, bytes_per_token: int) -> dict[str, Any]:

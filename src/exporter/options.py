@@ -1,5 +1,6 @@
 """The options of an export as the user gave them, and the combinations that the runtimes take."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,14 +23,15 @@ MAX_BATCH_SIZE = 4096
 
 @dataclass(frozen=True)
 class Options:
-    features: tuple[str, ...]
-    ep: str
-    dtype: str
-    runtime: str
-    context_length: int | None
-    block_size: int | None
-    max_batch_size: int | None
-    yarn: float | None
+    features: tuple[str, ...] = ()
+    ep: str = "cuda"
+    dtype: str = "auto"
+    runtime: str = "ort-genai"
+    context_length: int | None = None
+    block_size: int | None = None
+    max_batch_size: int | None = None
+    yarn: float | None = None
+    gpu_memory: int | str | None = None
 
     def target(self, default_length: int, stored: DType | None = None) -> Target:
         """Fill in the defaults. `stored` is the checkpoint's own type, once that is known."""
@@ -44,6 +46,7 @@ class Options:
             block_size=self.block_size or BLOCK_SIZE,
             max_batch_size=self.max_batch_size or (64 if cuda else 16),
             yarn=self.yarn,
+            gpu_memory=_bytes(self.gpu_memory),
         )
 
     def problems(self) -> Iterator[Problem]:
@@ -78,6 +81,22 @@ class Options:
                 )
         if self.yarn is not None and not 1 < self.yarn <= 1024:
             yield Problem(f"--yarn is {self.yarn}.", "Pass a factor above 1 and up to 1024; Qwen's cards use 4.")
+        if self.gpu_memory is not None:
+            if not _bytes(self.gpu_memory):
+                yield Problem(
+                    f"--gpu-memory is {self.gpu_memory!r}.", "Pass a size with its unit, such as 24GB or 22GiB."
+                )
+            if not paged or self.ep != "cuda" or (self.block_size or BLOCK_SIZE) < BLOCK_SIZE:
+                cause = f"--gpu-memory sizes a paged cache on CUDA, with blocks of {BLOCK_SIZE} tokens or more."
+                yield Problem(cause, f"Pass --features {PAGED_ATTENTION} and --ep cuda, and no smaller --block-size.")
+
+
+def _bytes(size: int | str | None) -> int | None:
+    """From bytes, or from text such as "24GB" (powers of 1000) or "22.5 GiB" (of 1024)."""
+    if not isinstance(size, str):
+        return size if isinstance(size, int) and 0 < size < 1 << 50 else None
+    match = re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?([MG])(I?)B?", size.strip().upper())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** "  MG".index(match[2])) if match else None
 
 
 def _count(name: str, value: int | None, least: int, most: int) -> Iterator[Problem]:

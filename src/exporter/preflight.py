@@ -52,4 +52,6 @@ def _no_task(values: dict[str, Any]) -> Problem:
     cause = f"There is no task for model_type {kind!r}." if kind else "config.json has no model_type."
     if "vision_config" in values:
         cause = f"model_type {kind!r} is a vision model; mobius exports text models."
+    elif "index_topk" in values:
+        cause = f"model_type {kind!r} has a sparse attention indexer, which cannot be exported."
     return Problem(cause, f"Export a model of one of these types: {', '.join(TASKS)}.")

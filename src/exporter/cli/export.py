@@ -10,13 +10,19 @@ import click
 from mobius.exporter.cli.common import json_option
 
 if TYPE_CHECKING:
-    from mobius.exporter.pipeline import Summary
+    from mobius.exporter.memory import Fit
+    from mobius.exporter.summary import Summary
 
 
 @click.command()
 @click.argument("model")
 @click.argument("out")
-@click.option("--features", multiple=True, metavar="LIST", help="paged-attention. A comma list; may repeat.")
+@click.option(
+    "--features",
+    multiple=True,
+    metavar="LIST",
+    help="paged-attention, decompressed-attention. A comma list; may repeat.",
+)
 @click.option("--ep", default="cuda", metavar="cuda|cpu", help="Where the package will run.")
 @click.option("--dtype", default="auto", metavar="auto|bf16|f16|f32", help="auto is f32 on CPU and 16 bits on CUDA.")
 @click.option("--runtime", default="ort-genai", metavar="ort-genai|onnx-genai", help="What will load the package.")
@@ -25,6 +31,7 @@ if TYPE_CHECKING:
 @click.option("--yarn", type=float, metavar="FACTOR", help="Stretch the model's context by this factor, with YaRN.")
 @click.option("--block-size", type=int, metavar="N", help="Tokens in a cache page.  [default: 256]")
 @click.option("--max-batch-size", type=int, metavar="N", help="Requests served at once.  [default: 64; 16 on CPU]")
+@click.option("--gpu-memory", metavar="SIZE", help="Size the cache for a GPU with this much free, such as 24GB.")
 @click.option("--dry-run", is_flag=True, help="Check the config and the tensor headers, and write nothing.")
 @json_option
 def export(model: str, out: str, as_json: bool, **options: Any) -> None:
@@ -42,7 +49,21 @@ def _describe(summary: Summary, out: str) -> str:
         f"{'Would export' if summary.dry_run else 'Exported'} {summary.model} ({summary.model_type}): {kind}",
         f"  Package  {summary.out} ({summary.size_bytes / 1e6:,.1f} MB)",
         f"  Cache    {summary.cache_bytes_per_token:,} bytes per token; context {summary.context_length:,} tokens",
+        *(_describe_fit(summary.gpu_memory) if summary.gpu_memory else []),
         *(f"  Note     {note}" for note in summary.notes),
         "  Next     " + ("run this without --dry-run" if summary.dry_run else f'mobius run {argument} "Hello"'),
     ]
+    if summary.ep == "cuda" and not summary.dry_run:
+        lines.append(f"           mobius verify {argument}    (on the GPU that will serve it)")
     return "\n".join(lines)
+
+
+def _describe_fit(fit: Fit) -> list[str]:
+    total, budget, weights, working, cache = (
+        f"{size / 1e9:.1f}" for size in (fit.total, fit.budget, fit.weights, fit.working, fit.cache)
+    )
+    requests = ", ".join(f"{count} of {length:,} tokens" for length, count in fit.requests.items())
+    return [
+        f"  GPU      {total} of {budget} GB: weights {weights}, working memory {working}, cache {cache}",
+        f"  Room     {fit.cache_tokens:,} cached tokens; requests at once: {requests}",
+    ]

@@ -1,0 +1,65 @@
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from mobius.exporter.cli.common import PACKAGE, json_option, table
+
+if TYPE_CHECKING:
+    from mobius.exporter.runtime.bench import Report
+
+
+def counts(text: str) -> list[int]:
+    """A comma list of positive numbers."""
+    numbers = [int(part) for part in text.split(",")]
+    if not all(0 < number <= 1 << 20 for number in numbers):
+        raise ValueError(f"each number in {text} must be from 1 to {1 << 20:,}")
+    return numbers
+
+
+@click.command()
+@click.argument("packages", metavar="OUT...", nargs=-1, required=True, type=PACKAGE)
+@click.option("--concurrency", type=counts, default="1,16", metavar="LIST", help="Requests at once.")
+@click.option("--prompt-tokens", type=counts, default="128,512", metavar="LIST", help="Prompt lengths.")
+@click.option("--new-tokens", type=click.IntRange(min=2), default=64, help="Length of every reply.")
+@click.option("--repeats", type=click.IntRange(min=1), default=1, help="Warm runs, of which the median is shown.")
+@json_option
+def bench(
+    packages: tuple[Path, ...],
+    concurrency: list[int],
+    prompt_tokens: list[int],
+    new_tokens: int,
+    repeats: int,
+    as_json: bool,
+) -> None:
+    """Time GenAI packages, from mobius or not, side by side."""
+    from mobius.exporter.runtime.bench import Load, bench
+
+    loads = [Load(count, length, new_tokens) for count in concurrency for length in prompt_tokens]
+    reports = bench(packages, loads, repeats)
+    click.echo(json.dumps([asdict(report) for report in reports], indent=2) if as_json else describe(reports))
+
+
+def describe(reports: list[Report]) -> str:
+    header = ["Requests", "Prompt", "Package", "First token, ms", "Per token, ms", "Tokens/s"]
+    costs = [[x.package, x.device, f"{x.load_seconds:.1f}", f"{x.peak_memory_bytes / 1e6:,.0f}"] for x in reports]
+    timings = table([header, *_rows(reports)])
+    return f"{timings}\nEach figure is cold / warm.\n\n{table([['Package', 'Device', 'Load, s', 'Peak MB'], *costs])}"
+
+
+def _rows(reports: list[Report]) -> Iterator[list[str]]:
+    for results in zip(*(report.results for report in reports), strict=True):
+        for report, result in zip(reports, results, strict=True):
+            cells = [f"skipped: {result.skipped}", "", ""]
+            if (cold := result.cold) and (warm := result.warm):
+                cells = [
+                    f"{cold.first_token_ms:,.1f} / {warm.first_token_ms:,.1f}",
+                    f"{cold.per_token_ms:,.2f} / {warm.per_token_ms:,.2f}",
+                    f"{cold.tokens_per_second:,.0f} / {warm.tokens_per_second:,.0f}",
+                ]
+            yield [str(result.load.concurrency), str(result.load.prompt_tokens), report.package, *cells]

@@ -1,0 +1,131 @@
+"""`mobius bench`: latency, throughput and memory of any GenAI package, through the Engine."""
+
+import multiprocessing
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mobius.components.errors import MobiusError, Problem
+from mobius.exporter.runtime.engine import Engine, Request, Sampling, read_config, uses_cuda
+
+
+@dataclass(frozen=True)
+class Load:
+    """Requests that all arrive at once."""
+
+    concurrency: int
+    prompt_tokens: int
+    new_tokens: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    first_token_ms: float  # the median over the requests, queueing included
+    per_token_ms: float  # the median gap between a request's tokens
+    tokens_per_second: float  # new tokens over the whole time, prefill included
+
+
+@dataclass(frozen=True)
+class Result:
+    load: Load
+    cold: Timing | None = None  # the first time that this process sees the load
+    warm: Timing | None = None  # the run with the median throughput among the repeats
+    skipped: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    package: str
+    device: str
+    load_seconds: float
+    peak_memory_bytes: int  # of the GPU for a CUDA package, and of the process otherwise
+    results: tuple[Result, ...]
+
+
+def bench(packages: Sequence[Path], loads: Sequence[Load], repeats: int) -> list[Report]:
+    for package in packages:
+        read_config(package)  # a wrong path is refused before any time is spent
+    return [_in_a_fresh_process(package, loads, repeats) for package in packages]
+
+
+def _in_a_fresh_process(package: Path, loads: Sequence[Load], repeats: int) -> Report:
+    """So that no package inherits another's memory or warm caches."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(measure, package, loads, repeats).result()
+        except BrokenProcessPool:
+            raise MobiusError(Problem(f"The runtime crashed on {package}.", "Check the free memory.")) from None
+
+
+def measure(package: Path, loads: Sequence[Load], repeats: int, overlay: dict[str, Any] | None = None) -> Report:
+    cuda = uses_cuda(read_config(package))
+    idle = gpu_memory() if cuda else 0
+    start = time.perf_counter()
+    engine = Engine(package, overlay)
+    loaded = time.perf_counter() - start
+    random, results = np.random.default_rng(0), []
+    for load in loads:
+        if reason := _too_large(engine, load):
+            results.append(Result(load, skipped=reason))
+            continue
+        cold, *warm = (_time(engine, load, random) for _ in range(1 + repeats))
+        results.append(Result(load, cold, sorted(warm, key=lambda timing: timing.tokens_per_second)[len(warm) // 2]))
+    peak = gpu_memory() - idle if cuda else _process_peak()  # the runtime never gives GPU memory back
+    return Report(str(package), "cuda" if cuda else "cpu", loaded, peak, tuple(results))
+
+
+def _time(engine: Engine, load: Load, random: np.random.Generator) -> Timing:
+    """Greedy replies of exactly the length asked for, to random prompts that the prefix cache has never seen."""
+    prompts = random.integers(
+        engine.config["model"]["vocab_size"], size=(load.concurrency, load.prompt_tokens)
+    ).tolist()
+    sampling = Sampling(load.new_tokens, load.new_tokens, temperature=0, repetition_penalty=1)
+    times: dict[Request, list[float]] = defaultdict(list)
+    start = time.perf_counter()
+    for prompt in prompts:
+        engine.submit(prompt, sampling)
+    while engine.busy:
+        events, now = engine.step(), time.perf_counter() - start
+        for event in events:
+            if event.token is not None:
+                times[event.request].append(now)
+    return Timing(
+        first_token_ms=1000 * statistics.median(stamps[0] for stamps in times.values()),
+        per_token_ms=1000 * float(np.median(np.concatenate([np.diff(stamps) for stamps in times.values()]))),
+        tokens_per_second=sum(map(len, times.values())) / now,
+    )
+
+
+def _too_large(engine: Engine, load: Load) -> str | None:
+    length = load.prompt_tokens + load.new_tokens
+    if length > engine.max_length:
+        return f"longer than {engine.max_length:,} tokens"
+    return None
+
+
+def gpu_memory() -> int:
+    """In use on all GPUs, by any process: inside a container, NVML cannot tell which process is ours."""
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+    except Exception as error:  # NVML's own error types come from the module that may be missing
+        fix = "Install mobius with its cuda extra, on a machine with an NVIDIA GPU; or export with --ep cpu."
+        raise MobiusError(Problem(f"A CUDA package cannot be measured here: {error}.", fix)) from None
+    devices = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return sum(pynvml.nvmlDeviceGetMemoryInfo(device).used for device in devices)
+
+
+def _process_peak() -> int:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
