@@ -1,23 +1,29 @@
 """A checkpoint's tensors by name, with an account of which were used."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from pathlib import PureWindowsPath
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
 from mobius.components.dtypes import DType
 from mobius.components.errors import Problem, Refused, refuse_any
 from mobius.components.tensors import Weight
-from mobius.exporter.shard import DTYPES, Entry, read_header
-from mobius.exporter.source import Source
+from mobius.exporter.jsonfile import MAX_BYTES, over_limit
+from mobius.exporter.shard import DTYPES, MAX_NAME, Entry, Shard, is_plain
+from mobius.exporter.source import INDEX, MERGE_ADAPTER, SINGLE, Source
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+MAX_SHARDS = 2048  # DeepSeek-V3 has 163
+MAX_TENSORS = 250_000  # Kimi-K2 has 140,000
 MAX_LISTED = 12  # problems with tensors; a config that does not fit its weights would give thousands
 
-# Left in names by the model's own classes, torch.compile, DistributedDataParallel and peft.
-_PREFIX = re.compile(r"^(?:(?:model|language_model|_orig_mod|module|base_model)\.)*")
+# Left in names by the model's own classes, DistributedDataParallel and peft; by torch.compile and FSDP, at any depth.
+_WRAPPERS = re.compile(
+    r"^(?:(?:model|language_model|module|base_model|_orig_mod|_\w+_wrapped_module)\.)+"
+    r"|\._(?:orig_mod|\w+_wrapped_module)(?=\.)"
+)
 # Buffers that old versions of transformers saved, and that every version computes from the config.
 _DERIVED = r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
 _MISMATCH = "Check that config.json belongs to these weights, and that the checkpoint was saved whole."
@@ -27,13 +33,13 @@ class Checkpoint:
     """Tensors are known by their names less any usual prefix: `layers.0.mlp.up_proj.weight`."""
 
     def __init__(self, source: Source) -> None:
-        source.fetch([INDEX])
-        self.shards, entries = _read_headers(source)
+        self.shards, places = _find_shards(source)
         self.entries: dict[str, Entry] = {}
-        for entry in entries:
-            twin = self.entries.setdefault(_PREFIX.sub("", entry.name), entry)
+        for entry in _read_headers(source, self.shards, places):
+            twin = self.entries.setdefault(_WRAPPERS.sub("", entry.name), entry)
             if twin is not entry:
-                raise Refused(Problem(f"Tensors {twin.name} and {entry.name} are the same weight.", "Remove one."))
+                cause = f"{twin.name} in {twin.shard.name} and {entry.name} in {entry.shard.name} are the same tensor."
+                raise Refused(Problem(cause, "Save the checkpoint again, with one of them."))
 
     @property
     def dtype(self) -> DType | None:
@@ -85,27 +91,60 @@ class Account:
         self._problems.append(problem)
 
 
-def _read_headers(source: Source) -> tuple[list[str], list[Entry]]:
-    """The shards that make up the checkpoint, and their tensors. Other files beside them are not looked at."""
+def _find_shards(source: Source) -> tuple[list[str], dict[str, str]]:
+    """The files that make up the checkpoint, and where its index, if it has one, places each tensor."""
+    if not (source.has(INDEX) or source.has(SINGLE)):
+        raise source.lacks(f"{SINGLE} or {INDEX}")
+    if source.has("adapter_config.json") and any(source.has(f"adapter_model.{end}") for end in ("safetensors", "bin")):
+        cause = f"{source.name} holds a PEFT adapter beside its weights, and the export would leave it out."
+        raise Refused(Problem(cause, f"{MERGE_ADAPTER} If it is merged already, use a folder without adapter_* files."))
     if not source.has(INDEX):
-        try:
-            return [SINGLE], list(read_header(source, SINGLE).values())
-        except FileNotFoundError:
-            raise source.lacks(f"{SINGLE} or {INDEX}") from None
+        return [SINGLE], {}
+    shards, places = _read_index(source)
+    missing = [shard for shard in shards if not source.has(shard)]
+    if SINGLE not in shards and source.has(SINGLE):
+        if missing == shards:  # save_pretrained() removes the shards of an earlier save, but not their index
+            return [SINGLE], {}
+        cause = f"{source.name} holds two checkpoints: {SINGLE}, and the shards that {INDEX} lists."
+        raise Refused(Problem(cause, f"Export a folder with only the one you mean: move away {SINGLE} or the index."))
+    if missing:
+        cause = f"{missing[0]} is missing, though {INDEX} lists it ({len(missing)} of {len(shards)} files are missing)."
+        raise Refused(Problem(cause, "Finish the download or the copy."))
+    return shards, places
+
+
+def _read_index(source: Source) -> tuple[list[str], dict[str, str]]:
     places = source.optional_json(INDEX).get("weight_map")
-    if not isinstance(places, dict) or not places or not all(isinstance(shard, str) for shard in places.values()):
+    if not isinstance(places, dict) or set(map(type, places.values())) != {str}:
         raise Refused(Problem(f"{INDEX} has no weight_map from tensors to files.", "Download it again."))
     shards = sorted(set(places.values()))
-    return shards, [entry for shard in shards for entry in _read_shard(source, shard, places)]
+    if len(places) > MAX_TENSORS or len(shards) > MAX_SHARDS:
+        raise over_limit(INDEX, f"{MAX_TENSORS:,} tensors in {MAX_SHARDS:,} files")
+    for shard in shards:
+        if not _is_inside(source.folder, shard):
+            cause = f"{INDEX} names {shard[:MAX_NAME]!r}, which is not a file's name inside the checkpoint's folder."
+            raise Refused(Problem(cause, "Check where the checkpoint came from. Its shards belong beside the index."))
+    return shards, places
 
 
-def _read_shard(source: Source, shard: str, places: Mapping[str, str]) -> Iterator[Entry]:
-    path = PureWindowsPath(shard)  # knows the separators and the roots of every platform
-    if path.anchor or ".." in path.parts or "\0" in shard:
-        raise Refused(Problem(f"{INDEX} names {shard!r}, outside the checkpoint's folder.", "Do not trust this model."))
-    try:
-        header = read_header(source, shard)
-    except FileNotFoundError:
-        raise Refused(Problem(f"{shard} is missing, though {INDEX} lists it.", "Download it.")) from None
-    # A stale copy in another shard loses to the one that the index names.
-    return (entry for name, entry in header.items() if places.get(name, shard) == shard)
+def _is_inside(folder: Path, name: str) -> bool:
+    """The file itself may be a link, as in the hub cache, but not a folder on the way to it."""
+    path = PureWindowsPath(name)  # knows the separators and the roots of every platform
+    if not is_plain(name) or path.anchor or ".." in path.parts or not path.parts:
+        return False
+    return Path(os.path.realpath((folder / name).parent)).is_relative_to(os.path.realpath(folder))
+
+
+def _read_headers(source: Source, shards: Sequence[str], places: Mapping[str, str]) -> Iterator[Entry]:
+    awaited, allowance, count = dict(places), MAX_BYTES, 0
+    for shard in (Shard(source, name) for name in shards):
+        for entry in shard.entries(allowance):
+            if (count := count + 1) > MAX_TENSORS:
+                raise over_limit("The checkpoint", f"{MAX_TENSORS:,} tensors")
+            if places.get(entry.name, shard.name) == shard.name:  # a copy elsewhere loses to the one the index names
+                awaited.pop(entry.name, None)
+                yield entry
+        allowance -= shard.header_bytes
+    for name, place in awaited.items():
+        cause = f"Tensor {name[:MAX_NAME]!r} is not in {place}, where {INDEX} places it."
+        raise Refused(Problem(cause, "The index and the shards are from different saves. Download or save them again."))

@@ -28,7 +28,8 @@ def read_manifest(package: Path) -> dict[str, Any]:
     if not (package / FILE).is_file():
         raise Refused(Problem(f"{package} has no {FILE}.", "Pass a folder that `mobius export` wrote."))
     values = read_object(package / FILE)
-    if values.get("format_version") != FORMAT_VERSION or not isinstance(values.get("files"), list):
-        cause = f"{package / FILE} is not of format version {FORMAT_VERSION}, the one that this mobius reads."
-        raise Refused(Problem(cause, "Upgrade mobius, or export the model again to another folder."))
-    return values
+    match values:
+        case {"format_version": number, "versions": {"mobius-export": _}, "files": list()} if number == FORMAT_VERSION:
+            return values
+    cause = f"{package / FILE} is not a record of format version {FORMAT_VERSION}, the one that this mobius reads."
+    raise Refused(Problem(cause, "Upgrade mobius, or export the model again to another folder."))

@@ -3,20 +3,83 @@
 import math
 import mmap
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from mobius.components.dtypes import Array, DType
-from mobius.components.errors import Problem, Refused
+from mobius.components.dtypes import Array, DType, bits
+from mobius.components.errors import MobiusError, Problem, Refused
 from mobius.components.tensors import Weight
-from mobius.exporter.jsonfile import MAX_BYTES, parse_object, refuse_lfs_pointer
+from mobius.exporter.jsonfile import MAX_BYTES, over_limit, parse_object, refuse_lfs_pointer
 from mobius.exporter.source import Source
 
 DTYPES = {"BF16": DType.BF16, "F16": DType.F16, "F32": DType.F32}
+MAX_NAME = 255
+_ITEM_SIZES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 _AGAIN = "Download or save the file again."
+
+
+class Shard:
+    """A file that must stay as it was when its header was read, or the package would mix two models."""
+
+    def __init__(self, source: Source, name: str) -> None:
+        self.name, self._source, self.path = name, source, source.folder / name
+        self._stamp = _stamp(self.path.stat()) if self.path.exists() else None  # a hub file may come later
+        self.header_bytes = 0
+
+    def entries(self, max_bytes: int = MAX_BYTES) -> Iterator["Entry"]:
+        """The tensors, which must cover the rest of the file exactly. The header may have `max_bytes`."""
+        with self._source.peek(self.name) as file:
+            size, header = self._read_header(file, max_bytes)
+        header.pop("__metadata__", None)
+        for name, info in header.items():
+            if not (is_plain(name) and _well_formed(info)):
+                cause = f"{self.name} gives tensor {name[:MAX_NAME]!r} an impossible name, type, shape or place."
+                raise Refused(Problem(cause, _AGAIN))
+        start, end = 8 + self.header_bytes, 0
+        for name, info in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if info["data_offsets"][0] != end:
+                cause = f"{self.name} is damaged: tensor {name} does not start where the last one ends."
+                raise Refused(Problem(cause, _AGAIN))
+            yield Entry(name, info["dtype"], tuple(info["shape"]), self, start + end)
+            end = info["data_offsets"][1]
+        if size != start + end:
+            state = "truncated" if size < start + end else "damaged"
+            raise Refused(Problem(f"{self.name} is {state}: it has {size:,} bytes instead of {start + end:,}.", _AGAIN))
+
+    def _read_header(self, file: IO[bytes], max_bytes: int) -> tuple[int, dict[str, Any]]:
+        first = file.read(64)
+        refuse_lfs_pointer(first, self.name)
+        size, self.header_bytes = file.seek(0, os.SEEK_END), int.from_bytes(first[:8], "little")
+        if len(first) > 8 and first[8:9] != b"{":
+            raise Refused(Problem(f"{self.name} is not a safetensors file.", _AGAIN))
+        if self.header_bytes > max_bytes:
+            raise over_limit(f"With {self.name}, the size of the headers", f"{MAX_BYTES >> 20} MiB")
+        if size < 8 + self.header_bytes:
+            raise Refused(Problem(f"{self.name} is truncated: it ends in its header, after {size:,} bytes.", _AGAIN))
+        file.seek(8)
+        return size, parse_object(file.read(self.header_bytes), f"The header of {self.name}")
+
+    def read(self, start: int, shape: tuple[int, int], dtype: np.dtype[Any], columns: slice) -> Array:
+        """Some columns of the matrix at `start`. A mapping touches only the pages that hold them."""
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb", buffering=0) as file:
+            self._check(file)
+            size = lead + math.prod(shape) * dtype.itemsize
+            window = mmap.mmap(file.fileno(), size, offset=start - lead, access=mmap.ACCESS_READ)
+            values = bits(np.ndarray(shape, dtype, window, lead))[:, columns].copy()
+            self._check(file)  # after the copy, since the mapping shows any later write
+        return values.view(dtype)
+
+    def _check(self, file: IO[bytes]) -> None:
+        stamp = _stamp(os.fstat(file.fileno()))
+        self._stamp = self._stamp or stamp
+        if stamp != self._stamp:
+            fix = "Wait until the checkpoint is saved or copied, then export again."
+            raise MobiusError(Problem(f"{self.path} changed during the export.", fix))
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,56 +89,41 @@ class Entry:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    path: Path
+    shard: Shard
     offset: int
+
+    @property
+    def path(self) -> Path:
+        return self.shard.path
 
     def weight(self) -> Weight:
         return Weight(self.name, self.shape, DTYPES[self.dtype], self._read)
 
     def _read(self, rows: slice, columns: slice) -> Array:
-        """Map just these rows. The mapping, and its share of our memory, ends with the array."""
-        dtype, width, count = DTYPES[self.dtype].numpy, self.shape[-1], rows.stop - rows.start
+        dtype, width = DTYPES[self.dtype].numpy, self.shape[-1]
         start = self.offset + rows.start * width * dtype.itemsize
-        lead = start % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb", buffering=0) as file:
-            size = lead + count * width * dtype.itemsize
-            window = mmap.mmap(file.fileno(), size, offset=start - lead, access=mmap.ACCESS_READ)
-        return np.ndarray((count, width), dtype, window, lead)[:, columns]
+        return self.shard.read(start, (rows.stop - rows.start, width), dtype, columns)
 
 
-def read_header(source: Source, shard: str) -> dict[str, Entry]:
-    with source.peek(shard) as file:
-        start = file.read(64)
-        refuse_lfs_pointer(start, shard)
-        size, length = file.seek(0, os.SEEK_END), int.from_bytes(start[:8], "little")
-        if len(start) > 8 and start[8:9] != b"{":
-            raise Refused(Problem(f"{shard} is not a safetensors file.", _AGAIN))
-        if length > MAX_BYTES:
-            raise Refused(Problem(f"{shard} has a header over the limit of {MAX_BYTES >> 20} MiB.", _AGAIN))
-        if size < 8 + length:
-            raise Refused(Problem(f"{shard} is truncated: it ends inside its header, after {size:,} bytes.", _AGAIN))
-        file.seek(8)
-        header = parse_object(file.read(length), f"The header of {shard}")
-    header.pop("__metadata__", None)
-    for name, info in header.items():
-        if not _well_formed(info):
-            raise Refused(Problem(f"{shard} describes tensor {name} with an impossible type, shape or place.", _AGAIN))
+def is_plain(name: str) -> bool:
+    """Whether a name from a file can go into a message as it is."""
+    return 0 < len(name) <= MAX_NAME and name.isprintable()
 
-    entries, path, end = {}, source.folder / shard, 0
-    for name, info in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        if info["data_offsets"][0] != end:
-            raise Refused(Problem(f"{shard} is damaged: tensor {name} does not start where the last ends.", _AGAIN))
-        entries[name] = Entry(name, info["dtype"], tuple(info["shape"]), path, 8 + length + end)
-        end = info["data_offsets"][1]
-    if size != 8 + length + end:
-        state = "truncated" if size < 8 + length + end else "damaged"
-        raise Refused(Problem(f"{shard} is {state}: it has {size:,} bytes instead of {8 + length + end:,}.", _AGAIN))
-    return entries
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _well_formed(info: Any) -> bool:
-    match info:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(end)]} if len(shape) <= 8:
-            if all(type(n) is int and n >= 0 for n in shape) and start <= end:
-                return dtype not in DTYPES or math.prod(shape) * DTYPES[dtype].itemsize == end - start
-    return False
+    try:
+        dtype, shape, (start, end) = info["dtype"], info["shape"], info["data_offsets"]
+        for number in (start, end, *shape):
+            if type(number) is not int or not 0 <= number < 1 << 62:
+                return False
+    except (KeyError, TypeError, ValueError):
+        return False
+    if type(dtype) is not str or type(shape) is not list or len(shape) > 8:
+        return False
+    if dtype in _ITEM_SIZES:
+        return bool(math.prod(shape) * _ITEM_SIZES[dtype] == end - start)
+    return is_plain(dtype) and start <= end

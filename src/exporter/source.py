@@ -1,24 +1,28 @@
 """Where a checkpoint's files come from: a folder, or a hub repository that is fetched as it is needed."""
 
+from __future__ import annotations
+
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from glob import escape
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from mobius.components.errors import MobiusError, Problem, Refused
 from mobius.exporter.jsonfile import read_object
 
-CONFIG = "config.json"
+if TYPE_CHECKING:
+    from mobius.exporter.hub import Repository
 
-# What a folder without a usable checkpoint holds instead.
+CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+MERGE_ADAPTER = "Merge the adapter into its base model with peft's merge_and_unload(), and export that."
+
+# What a folder without a checkpoint's weights holds instead. The first match counts.
 _OTHER_FORMATS = {
-    r"adapter_config\.json": Problem(
-        "holds only a PEFT adapter", "Merge it into its base model with peft's merge_and_unload(), and export that."
-    ),
+    r"adapter_config\.json": Problem("holds only a PEFT adapter", MERGE_ADAPTER),
+    r".*-of-\d+\.safetensors": Problem("holds shards without their index", f"Download or copy {INDEX} too."),
     r".*\.gguf": Problem("holds GGUF weights", "Export the safetensors checkpoint that the GGUF file was made from."),
     r"(pytorch_model|model|consolidated).*\.(bin|pt|pth|ckpt)": Problem(
         "holds only pickled weights, which can run code when they are read",
@@ -30,98 +34,84 @@ _OTHER_FORMATS = {
 
 @dataclass(frozen=True)
 class Source:
-    """`folder` holds the files that are on this machine; `commit` is set for a hub repository."""
+    """`folder` holds the files that are on this machine."""
 
     name: str
     folder: Path
-    commit: str | None = None
+    repository: Repository | None = None
+    progress: bool = False
 
     @staticmethod
-    def locate(model: str | os.PathLike[str], revision: str | None = None) -> "Source":
-        """For a hub id, this fetches config.json and nothing else."""
-        name, path = os.fspath(model), Path(model).expanduser()
+    def locate(model: str | os.PathLike[str], revision: str | None = None, progress: bool = True) -> Source:
+        """For a hub id, this fetches config.json and nothing else. `progress` is for the weights' download."""
+        name = os.fspath(model)
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
         if name and path.is_dir():
             if revision:
                 raise Refused(Problem(f"--revision applies to a hub id, but {name} is a folder.", "Leave it out."))
             return Source(str(path.resolve()), path.resolve())
         if path.is_file():
-            kind = "a GGUF file" if path.suffix == ".gguf" else "a file"
-            raise Refused(
-                Problem(f"{name} is {kind}.", "Pass a folder that holds config.json and safetensors weights.")
-            )
+            cause = f"{name} is {'a GGUF file' if path.suffix == '.gguf' else 'a file'}."
+            raise Refused(Problem(cause, "Pass a folder that holds config.json and safetensors weights."))
         if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
-            raise MobiusError(Problem(f"There is no folder {name}.", "Check the path, or pass a Hugging Face id."))
-        folder = _download(name, revision, [CONFIG])
-        return Source(name, folder, folder.name)
+            fix = "Check the path, or pass a Hugging Face id such as Qwen/Qwen3-0.6B."
+            raise MobiusError(Problem(f"There is no folder {name!r}.", fix))
+
+        from mobius.exporter.hub import Repository  # slow to import
+
+        repository = Repository.open(name, revision or None, CONFIG)
+        return Source(name, repository.folder, repository, progress)
+
+    @property
+    def commit(self) -> str | None:
+        return self.folder.name if self.repository else None
+
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint has this file, fetched or not. One that is there but unreadable is refused."""
+        if self.repository:
+            return name in self.repository.files
+        path = self.folder / name
+        if path.is_symlink() and not path.exists():
+            fix = "Restore its target. To copy a folder out of the hub cache, follow the links: cp -rL."
+            raise Refused(Problem(f"{path} is a link to a file that is not there.", fix))
+        if path.exists() and not path.is_file():
+            raise Refused(Problem(f"{path} is not a regular file.", "Put the file itself in its place."))
+        return path.exists()
 
     def fetch(self, names: Sequence[str]) -> None:
         """Make those of the files that exist appear in `folder`."""
-        missing = [name for name in names if not self.has(name)]
-        if self.commit and missing:
-            _download(self.name, self.commit, missing)
+        for name in names:
+            if self.repository and self.has(name):
+                self.repository.fetch(name, self.progress and name.endswith(".safetensors"))
 
-    def has(self, name: str) -> bool:
-        return (self.folder / name).is_file()
+    def peek(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        """Open a file without downloading it."""
+        path = self.folder / name
+        return self.repository.peek(name) if self.repository and not path.exists() else path.open("rb")
 
     def config(self) -> dict[str, Any]:
         if not self.has(CONFIG):
             raise self.lacks(CONFIG)
-        return read_object(self.folder / CONFIG)
+        return self.optional_json(CONFIG)
 
     def optional_json(self, name: str) -> dict[str, Any]:
+        self.fetch([name])
         return read_object(self.folder / name) if self.has(name) else {}
-
-    @contextmanager
-    def peek(self, name: str) -> Iterator[IO[bytes]]:
-        """Open a file without downloading it. Raises FileNotFoundError if there is none."""
-        if self.has(name):
-            with (self.folder / name).open("rb") as file:
-                yield file
-        elif self.commit:
-            from huggingface_hub import HfFileSystem
-
-            remote = f"{self.name}@{self.commit}/{name}"
-            with _hub_errors(self.name), HfFileSystem().open(remote, block_size=1 << 18) as file:
-                yield file
-        else:
-            raise FileNotFoundError(name)
 
     def lacks(self, what: str) -> Refused:
         """The refusal for a missing part, which says what is there instead."""
-        if self.commit:
-            from huggingface_hub import list_repo_files
-
-            with _hub_errors(self.name):
-                names = list_repo_files(self.name, revision=self.commit)
-        else:
-            names = [path.name for path in self.folder.iterdir()]
-        for pattern, found in _OTHER_FORMATS.items():
-            if any(re.fullmatch(pattern, name) for name in names):
-                return Refused(Problem(f"{self.name} has no {what}: it {found.cause}.", found.fix))
+        names = self.repository.files if self.repository else {path.name for path in self.folder.iterdir()}
+        if INDEX not in names and SINGLE not in names:
+            for pattern, found in _OTHER_FORMATS.items():
+                if any(re.fullmatch(pattern, name) for name in names):
+                    return Refused(Problem(f"{self.name} has no {what}: it {found.cause}.", found.fix))
+            if not self.repository and (inner := _checkpoints_in(self.folder)):
+                kind = "is a model's whole entry in the hub cache" if "snapshots" in names else "holds other folders"
+                return Refused(Problem(f"{self.name} has no {what}: it {kind}.", f"Pass {' or '.join(inner[:5])}"))
         return Refused(Problem(f"{self.name} has no {what}.", "Pass a checkpoint as save_pretrained() writes it."))
 
 
-def _download(repository: str, revision: str | None, names: Sequence[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    with _hub_errors(repository):
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(map(escape, names))))
-
-
-@contextmanager
-def _hub_errors(repository: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        fix = f"Accept its terms at https://huggingface.co/{repository}, then run `hf auth login`."
-        raise MobiusError(Problem(f"{repository} is a gated model.", fix)) from None
-    except errors.RevisionNotFoundError:
-        raise MobiusError(Problem(f"{repository} has no such revision.", "Check --revision.")) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = f"{repository} is neither a folder nor a model that Hugging Face shows you."
-        raise MobiusError(Problem(cause, "Check the spelling. For a private model, run `hf auth login`.")) from None
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
-        cause = f"{repository} is not a folder, and Hugging Face did not deliver it: {str(error).splitlines()[0]}"
-        raise MobiusError(Problem(cause, "Check the network and HF_HUB_OFFLINE, or pass a local folder.")) from None
+def _checkpoints_in(folder: Path) -> list[str]:
+    """Those of a training run or of the hub cache, the newest first."""
+    found = [path.parent for pattern in ("*", "snapshots/*") for path in folder.glob(f"{pattern}/{CONFIG}")]
+    return [repr(str(path)) for path in sorted(found, key=lambda path: -path.stat().st_mtime_ns)]

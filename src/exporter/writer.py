@@ -12,6 +12,7 @@ from mobius.exporter.genai_config import MODEL
 
 DATA = f"{MODEL}.data"
 MAX_THREADS = 4  # each holds one strip of a weight, so this bounds the memory
+INLINE_BYTES = 1024  # tensors up to this size are stored in the graph itself
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -21,6 +22,10 @@ def weight_bytes(model: ir.Model) -> int:
 def write_model(model: ir.Model, folder: Path, progress: bool = False) -> None:
     """The progress bar shows only on a terminal."""
     total = weight_bytes(model)
+    for value in model.graph.initializers.values():
+        if isinstance(tensor := value.const_value, ir.LazyTensor) and tensor.nbytes <= INLINE_BYTES:
+            # Read here, because the serializer would bury a fault in the values under errors of its own.
+            value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
     with tqdm(total=total, unit="B", unit_scale=True, desc="Writing", leave=False, disable=not progress or None) as bar:
 
         def advance(tensor: ir.TensorProtocol, _: object) -> None:
@@ -30,7 +35,7 @@ def write_model(model: ir.Model, folder: Path, progress: bool = False) -> None:
             model,
             folder / MODEL,
             external_data=DATA,
-            size_threshold_bytes=1024,
+            size_threshold_bytes=INLINE_BYTES,
             alignment=65536,
             max_workers=min(os.cpu_count() or 1, MAX_THREADS),
             max_in_flight_bytes=total,
