@@ -7,23 +7,29 @@ from typing import Any
 import onnx_ir as ir
 
 from mobius.components.dtypes import DType
+from mobius.components.errors import Problem, Refused
 from mobius.components.graph import CONTRIB, Graph, Value
 from mobius.components.initializer import IR_TYPES
 from mobius.components.tensors import Weight, cast
 from mobius.exporter import genai_config
 from mobius.exporter.jsonfile import encode
 from mobius.exporter.runtime.engine import read_config
-from mobius.exporter.writer import DATA, write_model
+from mobius.exporter.writer import DATA, weight_bytes, write_model
 
 _FLOATS = {ir_type: dtype for dtype, ir_type in IR_TYPES.items()}
 
 
 def lower_package(package: Path, folder: Path) -> None:
     """Write into `folder` the same graph and weights, widened to f32, with each CUDA-only op in standard ops."""
+    model = _lower(ir.load(package / genai_config.MODEL).graph)
+    size, free = weight_bytes(model), shutil.disk_usage(folder).free
+    if size > free:
+        cause = f"The package's CPU copy needs {size / 1e6:,.0f} MB, and {folder.parent} has {free / 1e6:,.0f} MB free."
+        raise Refused(Problem(cause, "Free some space, or set TMPDIR to a folder on another disk."))
     for path in package.iterdir():
         if path.is_file() and path.name not in (genai_config.MODEL, DATA):
             shutil.copyfile(path, folder / path.name)
-    write_model(_lower(ir.load(package / genai_config.MODEL).graph), folder)
+    write_model(model, folder)
 
     config = read_config(package)
     decoder = config["model"]["decoder"]
