@@ -6,7 +6,7 @@ import pytest
 import torch
 from checkpoints import CASES, make_checkpoint
 from random_models import GEOMETRIES
-from traces import SEQUENCES, errors, graph_trace, load_reference, reference_trace, regrets
+from traces import SEQUENCES, errors, firmly_routed, graph_trace, load_reference, reference_trace, regrets
 
 import mobius
 from mobius.exporter.runtime.engine import Engine, Sampling
@@ -24,19 +24,26 @@ def cudnn(request, monkeypatch):
 
 
 @cache
-def references(checkpoint, dtype):
-    exact = reference_trace(load_reference(checkpoint, device="cuda"))
-    return exact, reference_trace(load_reference(checkpoint, dtype, "cuda"))
+def references(checkpoint, dtype, firm=False):
+    """Some sequences, and their traces in fp32 and in `dtype`."""
+    model = load_reference(checkpoint, device="cuda")
+    sequences = firmly_routed(model, noise=5e-3) if firm else SEQUENCES
+    rounded = reference_trace(load_reference(checkpoint, dtype, "cuda"), sequences)
+    return sequences, reference_trace(model, sequences), rounded
 
 
-def check_error(checkpoint, dtype, trace):
-    exact, rounded = references(checkpoint, dtype)
-    theirs = errors(rounded, exact)
+def check_error(checkpoint, dtype, package):
+    """Returns the package's trace and the bounds.
+
+    A rounding can send a token to another expert. In bf16 that happens to dozens, on both sides of the comparison. In
+    f16 it happens to none or one, by luck, and that one outweighs all other errors: so there no routing is a near tie.
+    """
+    sequences, exact, rounded = references(checkpoint, dtype, firm=dtype == "f16")
+    trace, theirs = graph_trace(package, sequences), errors(rounded, exact)
     ratios = {part: round(error / theirs[part], 3) for part, error in errors(trace, exact).items()}
     print("error over transformers' own:", ratios)
-    rows = [(x["logits"] - exact["logits"]).norm(dim=1).sort().values for x in (trace, rounded)]
-    print("ROWS", [round(float(rows[0][:n].norm() / rows[1][:n].norm()), 2) for n in (300, 550)], [int((r > 4 * r.median()).sum()) for r in rows])
     assert max(ratios.values()) <= 1.25, ratios
+    return trace, {part: 1.25 * error for part, error in theirs.items()}
 
 
 def check_engine(checkpoint, dtype, package):
@@ -44,7 +51,7 @@ def check_engine(checkpoint, dtype, package):
     prompts = [SEQUENCES[0][:250].tolist(), SEQUENCES[1].tolist(), SEQUENCES[2].tolist()]
     overlay = {"engine": {"dynamic_batching": {"num_blocks": 64}}} if package.name == "paged" else {}
     replies = Engine(package, overlay).generate(prompts, Sampling(16))
-    exact, rounded = references(checkpoint, dtype)
+    _, exact, rounded = references(checkpoint, dtype)
     noise = (rounded["logits"] - exact["logits"]).abs().max()
     model = load_reference(checkpoint, device="cuda")
     found = [regret for p, reply in zip(prompts, replies, strict=True) for regret in regrets(model, p, reply).tolist()]
@@ -58,25 +65,23 @@ def test_paged_and_dynamic_match(case, name, dtype, cudnn, tmp_path):
     traces = {}
     for kind, features in (("paged", PAGED), ("dynamic", [])):
         mobius.export(case(name), tmp_path / kind, features=features, dtype=dtype)
-        traces[kind] = graph_trace(tmp_path / kind)
-        check_error(case(name), dtype, traces[kind])
+        traces[kind], bounds = check_error(case(name), dtype, tmp_path / kind)
         check_engine(case(name), dtype, tmp_path / kind)
-    exact, rounded = references(case(name), dtype)
-    assert errors(traces["paged"], traces["dynamic"])["logits"] <= 1.25 * errors(rounded, exact)["logits"]
+    assert all(error <= bounds[part] for part, error in errors(traces["paged"], traces["dynamic"]).items())
 
 
 @pytest.mark.parametrize("block_size", [16, 128, 1024])
 @pytest.mark.parametrize("name", ["qwen2-64", "qwen3-128", "mistral"])
 def test_other_block_sizes(case, name, block_size, dtype, cudnn, tmp_path):
     mobius.export(case(name), tmp_path / "paged", features=PAGED, dtype=dtype, block_size=block_size)
-    check_error(case(name), dtype, graph_trace(tmp_path / "paged"))
+    check_error(case(name), dtype, tmp_path / "paged")
     check_engine(case(name), dtype, tmp_path / "paged")
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2-lite", "glm4-moe-lite", "minicpm3"])
 def test_decompressed_paged_attention(case, name, dtype, cudnn, tmp_path):
     mobius.export(case(name), tmp_path / "paged", features=[*PAGED, "decompressed-attention"], dtype=dtype)
-    check_error(case(name), dtype, graph_trace(tmp_path / "paged"))
+    check_error(case(name), dtype, tmp_path / "paged")
     check_engine(case(name), dtype, tmp_path / "paged")
 
 
@@ -88,7 +93,7 @@ def test_one_layer_at_a_true_geometry(name, dtype, tmp_path):
         checkpoint = make_checkpoint(tmp_path / "checkpoint", **GEOMETRIES[name] | one_layer)
     for kind, features in (("paged", PAGED), ("dynamic", [])):
         mobius.export(checkpoint, tmp_path / kind, features=features, dtype=dtype, context_length=1024)
-        check_error(checkpoint, dtype, graph_trace(tmp_path / kind))
+        check_error(checkpoint, dtype, tmp_path / kind)
     check_engine(checkpoint, dtype, tmp_path / "paged")
 
 

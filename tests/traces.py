@@ -37,9 +37,9 @@ def load_reference(checkpoint, dtype="f32", device="cpu", **config):
 
 
 @torch.no_grad()
-def reference_trace(model):
+def reference_trace(model, sequences=SEQUENCES):
     logits, buffers, latents = [], [], []
-    for tokens in SEQUENCES:
+    for tokens in sequences:
         cache = DynamicCache()  # with no config, it keeps what a sliding window has passed
         logits.append(model(tokens[None].to(model.device), past_key_values=cache).logits[0])
         buffers.append([x[0].transpose(0, 1) for layer in cache.layers for x in (layer.keys, layer.values)])
@@ -47,6 +47,34 @@ def reference_trace(model):
             rows, buffers[-1] = _latent_buffers(model, buffers[-1])
             latents += rows
     return _trace(logits, buffers) | ({"latent": _flat(latents)} if latents else {})
+
+
+@torch.no_grad()
+def firmly_routed(model, noise):
+    """SEQUENCES, with each token redrawn until that much relative `noise` on a router's input changes no expert."""
+    blocks = [layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")]
+    inputs, choices, generator = {}, [], torch.Generator().manual_seed(0)
+    hooks = [block.register_forward_pre_hook(lambda block, x: inputs.update({block: x[0]})) for block in blocks]
+    hooks += [block.experts.register_forward_pre_hook(lambda _, x: choices.append(x[1].sort()[0])) for block in blocks]
+
+    def shaky(tokens):
+        model(tokens[None].to(model.device))
+        found = torch.zeros(len(tokens), dtype=torch.bool)
+        for block, x in dict(inputs).items():
+            shifts = noise * torch.randn(6, *x.shape[1:], generator=generator).to(x.device)
+            block(x * (1 + torch.cat([shifts, -shifts])))
+            chosen = choices[-1].view(12, len(tokens), -1)
+            found |= (chosen != chosen[0]).any(2).any(0).cpu()
+        return found
+
+    sequences = [tokens.clone() for tokens in SEQUENCES]
+    for tokens in sequences:
+        settled = 0  # what lies before a change keeps its routing
+        while blocks and len(redraw := shaky(tokens)[settled:].nonzero()[:, 0] + settled):
+            tokens[redraw], settled = torch.randint(0, 256, redraw.shape, generator=generator), redraw[0]
+    for hook in hooks:
+        hook.remove()
+    return sequences
 
 
 def _latent_buffers(model, held):
@@ -74,8 +102,8 @@ def regrets(model, prompt, reply):
     return logits.max(-1).values - logits[range(len(reply)), reply]
 
 
-def graph_trace(package):
-    logits, buffers = _run_steps(Session(package, threads=1))
+def graph_trace(package, sequences=SEQUENCES):
+    logits, buffers = _run_steps(Session(package, threads=1), sequences)
     record = json.loads((package / "mobius.json").read_text())
     source = json.loads(Path(record["source"]["model"], "config.json").read_text())
     if "kv_lora_rank" in source and record["options"]["features"] == ["paged-attention"]:
@@ -84,12 +112,12 @@ def graph_trace(package):
     return _trace(logits, buffers)
 
 
-def _run_steps(session):
+def _run_steps(session, sequences):
     """The pages are shuffled, and start out full of rubbish."""
     session.allocate(shuffled_pages(LENGTHS, session.block_size))
-    logits = [[] for _ in SEQUENCES]
+    logits = [[] for _ in sequences]
     for step in STEPS:
-        chunks = {i: SEQUENCES[i][len(logits[i]) :][:n].tolist() for i, n in step.items()}
+        chunks = {i: sequences[i][len(logits[i]) :][:n].tolist() for i, n in step.items()}
         for i, rows in session.step(chunks).items():
             logits[i] += torch.from_numpy(rows)
     return list(map(torch.stack, logits)), [list(map(torch.from_numpy, session.cache(i))) for i in range(len(logits))]
