@@ -1,0 +1,1 @@
+"""`mobius serve`: an OpenAI-compatible HTTP server over the Engine."""
