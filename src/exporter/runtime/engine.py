@@ -26,11 +26,12 @@ class Sampling:
     top_p: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
+    json_schema: str | None = None  # the reply is JSON that fits it
 
 
 @dataclass(frozen=True)
 class Event:
-    request: Request
+    request: Request  # None if the Engine undid the whole step, as it does when a grammar fails
     token: int | None
     finish: str | None  # "stop" or "length" on a request's last event, which also closes it
 
@@ -64,7 +65,8 @@ class Engine:
         self._open: set[Request] = set()  # GenAI cancels a request that nothing refers to
         self._events = self._engine.create_event_buffer(1024)
         context_length: int = self.config["model"]["context_length"]
-        self.max_length = min(context_length, self._engine.get_capabilities().max_request_length or context_length)
+        self.capabilities = self._engine.get_capabilities()
+        self.max_length = min(context_length, self.capabilities.max_request_length or context_length)
 
     @property
     def busy(self) -> bool:
@@ -81,11 +83,13 @@ class Engine:
         request = self._engine.create_request(options=limits)
         options = self._og.TurnOptions(request)
         for name, value in asdict(sampling).items():
-            if value is not None:
+            if value is not None and name != "json_schema":
                 getattr(options, f"set_{name}")(value)
         if sampling.temperature is not None:
             options.set_do_sample(sampling.temperature > 0)
         try:
+            if sampling.json_schema:
+                options.set_guidance("json_schema", sampling.json_schema)
             request.begin_turn(np.asarray(prompt, np.int32), options)
         except RuntimeError as error:
             request.close()
