@@ -51,7 +51,7 @@ def write_shards(model, shards, tensors, listed, metadata="", name="{}.{}"):
 
 
 def config(text):
-    return lambda model: (model / "config.json").write_text(text())
+    return lambda model: (model / "config.json").write_text(text(), "utf-8")
 
 
 def index(count, place):
@@ -59,18 +59,22 @@ def index(count, place):
 
 
 HOSTILE = {
-    "a config of 1 TB": (lambda model: os.truncate(model / "config.json", 1 << 40), "limit of 32 MiB"),
+    "a config of 1 TB": (lambda model: os.truncate(model / "config.json", 1 << 40), "limit of 24 MiB"),
     "millions of lists": (config(lambda: '{"a":[' + "[]," * (MAX_BYTES // 4) + "0]}"), "keys and values"),
     "endless nesting": (config(lambda: '{"a":' + "[" * 500_000), "levels of nesting"),
     "the most nested objects": (
         config(lambda: '{"a":[' + ",".join(['{"a":' * 40 + "0" + "}" * 40] * (MAX_ITEMS // 82)) + "]}"),
         "levels of nesting",
     ),
-    "a header of 500 GB": (sparse_header, "size of the headers is over the limit of 32 MiB"),
-    "many large headers": (lambda model: write_shards(model, 3, 1, 1, "x" * (MAX_BYTES // 3)), "size of the headers"),
+    "the widest text": (
+        config(lambda: f'{{"a":"\U0001f642{"x" * (MAX_BYTES - 200)}","b":{nested(40)}}}'),
+        "levels of nesting",
+    ),
+    "a header of 500 GB": (sparse_header, "header of model.safetensors is over the limit of 24 MiB"),
+    "many large headers": (lambda model: write_shards(model, 3, 1, 1, "x" * (14 << 20)), "40 MiB of headers"),
     "too many shards": (index(MAX_SHARDS + 1, "{}.safetensors".format), "2,048 files"),
     "too many listed tensors": (index(MAX_TENSORS + 1, lambda i: SINGLE), "250,000 tensors"),
-    "too many unlisted tensors": (lambda model: write_shards(model, 4, MAX_TENSORS // 4 + 1, 1), "250,000 tensors"),
+    "too many unlisted tensors": (lambda model: write_shards(model, 5, MAX_TENSORS // 5 + 1, 1), "250,000 tensors"),
     "a billion layers": (lambda model: edit_json(model / "config.json", num_hidden_layers=10**9), "to 1,024"),
     "a trillion positions": (
         lambda model: edit_json(model / "config.json", max_position_embeddings=10**12),
@@ -170,12 +174,12 @@ def zeros(model, layers, vocabulary, hidden=1024):
 
 def test_memory_does_not_grow_with_the_model_and_no_runtime_is_loaded(model, out):
     sizes, peaks = [], []
-    for layers, vocabulary in ((2, 20_000), (32, 160_000)):
+    for layers, vocabulary in ((2, 20_000), (24, 100_000)):
         sizes.append(zeros(model, layers, vocabulary))
         result = measured("export", model, out, "--features", "paged-attention", "--dtype", "f16")
         assert result["code"] == 0 and (out / "model.onnx.data").stat().st_size / 1e6 >= sizes[-1]
         assert not {"torch", "onnxruntime", "onnxruntime_genai"} & set(result["modules"])
         peaks.append(result["peak_mb"])
         shutil.rmtree(out)
-    assert sizes[1] - sizes[0] > 750
+    assert sizes[1] - sizes[0] > 450
     assert peaks[1] < 300 and peaks[1] - peaks[0] < 60

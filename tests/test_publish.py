@@ -301,22 +301,30 @@ def test_a_program_keeps_its_own_signal_handling(case, out, holds):
     assert holds(out) == NEW
 
 
-def paused(model, out, point):
+@pytest.fixture
+def paused():
     """Starts an export and waits until it is at `point`. Returns a function that lets it finish."""
-    ours, theirs = multiprocessing.Pipe()
-    job = Job("export", model, out, faults=[partial(at, point, partial(pause, theirs))])
-    assert ours.poll(60)
-    return lambda: (ours.send("go on"), job.wait())[1]
+    jobs = []
+
+    def start(model, out, point):
+        ours, theirs = multiprocessing.Pipe()
+        jobs.append(job := Job("export", model, out, faults=[partial(at, point, partial(pause, theirs))]))
+        assert ours.poll(60)
+        return lambda: (ours.send("go on"), job.wait())[1]
+
+    yield start
+    for job in jobs:
+        job.process.kill()  # one that a failed test left waiting
 
 
-def test_a_second_export_leaves_the_first_alone(case, earlier, out, holds):
+def test_a_second_export_leaves_the_first_alone(case, earlier, out, holds, paused):
     finish = paused(case(NEW), out, "writing weights")
     fails(case(OLD), out, "Another export is writing")
     mobius.export(case(OLD), out.with_name("other"))
     assert (finish().code, holds(out), beside(out)) == (0, NEW, ["other"])
 
 
-def test_a_lock_file_that_was_removed_is_no_lock(case, out, holds):
+def test_a_lock_file_that_was_removed_is_no_lock(case, out, holds, paused):
     """The second export opens the first one's lock file, and gets to lock it only when a third is at work."""
     first = paused(case(OLD), out, "writing weights")
     second = paused(case(OLD), out, "before locking")

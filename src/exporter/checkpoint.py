@@ -11,12 +11,13 @@ import numpy as np
 from mobius.components.dtypes import DType
 from mobius.components.errors import Problem, Refused, refuse_any
 from mobius.components.tensors import Weight
-from mobius.exporter.jsonfile import MAX_BYTES, over_limit
+from mobius.exporter.jsonfile import over_limit
 from mobius.exporter.shard import DTYPES, MAX_NAME, Entry, Shard, is_plain
 from mobius.exporter.source import INDEX, MERGE_ADAPTER, SINGLE, Source
 
 MAX_SHARDS = 2048  # DeepSeek-V3 has 163
 MAX_TENSORS = 250_000  # Kimi-K2 has 140,000
+MAX_HEADER_BYTES = 40 << 20  # of all shards together; a tensor takes about 130
 MAX_LISTED = 12  # problems with tensors; a config that does not fit its weights would give thousands
 
 # Left in names by the model's own classes, DistributedDataParallel and peft; by torch.compile and FSDP, at any depth.
@@ -35,7 +36,7 @@ class Checkpoint:
     def __init__(self, source: Source) -> None:
         self.shards, places = _find_shards(source)
         self.entries: dict[str, Entry] = {}
-        for entry in _read_headers(source, self.shards, places):
+        for entry in _select_entries(list(_open_shards(source, self.shards)), places):
             twin = self.entries.setdefault(_WRAPPERS.sub("", entry.name), entry)
             if twin is not entry:
                 cause = f"{twin.name} in {twin.shard.name} and {entry.name} in {entry.shard.name} are the same tensor."
@@ -135,16 +136,23 @@ def _is_inside(folder: Path, name: str) -> bool:
     return Path(os.path.realpath((folder / name).parent)).is_relative_to(os.path.realpath(folder))
 
 
-def _read_headers(source: Source, shards: Sequence[str], places: Mapping[str, str]) -> Iterator[Entry]:
-    awaited, allowance, count = dict(places), MAX_BYTES, 0
-    for shard in (Shard(source, name) for name in shards):
-        for entry in shard.entries(allowance):
-            if (count := count + 1) > MAX_TENSORS:
-                raise over_limit("The checkpoint", f"{MAX_TENSORS:,} tensors")
+def _open_shards(source: Source, names: Sequence[str]) -> Iterator[Shard]:
+    size = count = 0
+    for shard in (Shard(source, name) for name in names):
+        size += len(shard.header)
+        count += shard.header.count(b"{") - 2  # less the header and its metadata; parsing would take seconds
+        if size > MAX_HEADER_BYTES or count > MAX_TENSORS:
+            raise over_limit("The checkpoint", f"{MAX_TENSORS:,} tensors in {MAX_HEADER_BYTES >> 20} MiB of headers")
+        yield shard
+
+
+def _select_entries(shards: Sequence[Shard], places: Mapping[str, str]) -> Iterator[Entry]:
+    awaited = dict(places)
+    for shard in shards:
+        for entry in shard.entries():
             if places.get(entry.name, shard.name) == shard.name:  # a copy elsewhere loses to the one the index names
                 awaited.pop(entry.name, None)
                 yield entry
-        allowance -= shard.header_bytes
     for name, place in awaited.items():
         cause = f"Tensor {name[:MAX_NAME]!r} is not in {place}, where {INDEX} places it."
         raise Refused(Problem(cause, "The index and the shards are from different saves. Download or save them again."))

@@ -6,7 +6,7 @@ from typing import Any
 
 from mobius.components.errors import Problem, Refused
 
-MAX_BYTES = 32 << 20  # the index of a model with 200,000 tensors has 20 MB
+MAX_BYTES = 24 << 20  # the index of a model with 200,000 tensors has 20 MB
 MAX_DEPTH = 32
 BYTES_PER_ITEM = 32  # a parsed key or value takes up to 140 bytes of memory, so their number has a limit too
 LFS_POINTER = b"version https://git-lfs"

@@ -28,18 +28,28 @@ class Shard:
     def __init__(self, source: Source, name: str) -> None:
         self.name, self._source, self.path = name, source, source.folder / name
         self._stamp = _stamp(self.path.stat()) if self.path.exists() else None  # a hub file may come later
-        self.header_bytes = 0
+        with source.peek(name) as file:
+            first = file.read(64)
+            refuse_lfs_pointer(first, name)
+            self._size, length = file.seek(0, os.SEEK_END), int.from_bytes(first[:8], "little")
+            if len(first) > 8 and first[8:9] != b"{":
+                raise Refused(Problem(f"{name} is not a safetensors file.", _AGAIN))
+            if length > MAX_BYTES:
+                raise over_limit(f"The header of {name}", f"{MAX_BYTES >> 20} MiB")
+            if self._size < 8 + length:
+                raise Refused(Problem(f"{name} is truncated: it ends in its header, at byte {self._size:,}.", _AGAIN))
+            file.seek(8)
+            self.header = file.read(length)
 
-    def entries(self, max_bytes: int = MAX_BYTES) -> Iterator["Entry"]:
-        """The tensors, which must cover the rest of the file exactly. The header may have `max_bytes`."""
-        with self._source.peek(self.name) as file:
-            size, header = self._read_header(file, max_bytes)
+    def entries(self) -> Iterator["Entry"]:
+        """The tensors, which must cover the rest of the file exactly."""
+        header = parse_object(self.header, f"The header of {self.name}")
         header.pop("__metadata__", None)
         for name, info in header.items():
             if not (is_plain(name) and _well_formed(info)):
                 cause = f"{self.name} gives tensor {name[:MAX_NAME]!r} an impossible name, type, shape or place."
                 raise Refused(Problem(cause, _AGAIN))
-        start, end = 8 + self.header_bytes, 0
+        size, start, end = self._size, 8 + len(self.header), 0
         for name, info in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if info["data_offsets"][0] != end:
                 cause = f"{self.name} is damaged: tensor {name} does not start where the last one ends."
@@ -49,19 +59,6 @@ class Shard:
         if size != start + end:
             state = "truncated" if size < start + end else "damaged"
             raise Refused(Problem(f"{self.name} is {state}: it has {size:,} bytes instead of {start + end:,}.", _AGAIN))
-
-    def _read_header(self, file: IO[bytes], max_bytes: int) -> tuple[int, dict[str, Any]]:
-        first = file.read(64)
-        refuse_lfs_pointer(first, self.name)
-        size, self.header_bytes = file.seek(0, os.SEEK_END), int.from_bytes(first[:8], "little")
-        if len(first) > 8 and first[8:9] != b"{":
-            raise Refused(Problem(f"{self.name} is not a safetensors file.", _AGAIN))
-        if self.header_bytes > max_bytes:
-            raise over_limit(f"With {self.name}, the size of the headers", f"{MAX_BYTES >> 20} MiB")
-        if size < 8 + self.header_bytes:
-            raise Refused(Problem(f"{self.name} is truncated: it ends in its header, after {size:,} bytes.", _AGAIN))
-        file.seek(8)
-        return size, parse_object(file.read(self.header_bytes), f"The header of {self.name}")
 
     def read(self, start: int, shape: tuple[int, int], dtype: np.dtype[Any], columns: slice) -> Array:
         """Some columns of the matrix at `start`. A mapping touches only the pages that hold them."""
