@@ -174,6 +174,12 @@ def test_sampling_options_take_effect(server, expected):
     assert text(repetition_penalty=0.5) == expected([1, 2, 3], 24, repetition_penalty=0.5) != greedy
 
 
+def test_a_seed_holds_across_the_stretches_of_an_open_ended_reply(server):
+    first, second = (complete(server, [1] * 200, max_tokens=None, temperature=1, seed=2**64 - 1) for _ in range(2))
+    assert first.choices == second.choices
+    assert (first.choices[0].finish_reason, first.usage.total_tokens) == ("length", LONGEST)
+
+
 def schema(**values):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": values}}}
 
@@ -482,3 +488,16 @@ def test_a_real_model_answers_served_and_in_plain_genai(smollm2, tmp_path):
     snippet = page.split("## Without mobius")[1].split("```python")[1].split("```")[0]
     script = f"import sys; sys.modules['mobius'] = None{snippet}"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == choice.message.content
+
+
+@pytest.mark.cuda
+def test_a_real_model_answers_on_cuda(smollm2, tmp_path):
+    mobius.export(smollm2, tmp_path / "out", features=["paged-attention"], max_batch_size=8)
+    options = {"model": "m", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    with serving(tmp_path / "out", tmp_path / "log") as server:
+        create = server.client().chat.completions.create
+        assert server.metric("blocks") > 8192 // 256  # the pool, not the context
+        assert "Paris" in create(**options).choices[0].message.content
+        guided = create(**options, **schema(enum=["Oslo", "Paris"]))
+        assert json.loads(guided.choices[0].message.content) in ("Oslo", "Paris")
+        assert complete(server, [5] * 7000, max_tokens=None).usage.total_tokens == 8192

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 import traceback
 from dataclasses import dataclass
@@ -29,7 +30,8 @@ BODY_SECONDS = 60
 
 def create_app(package: Path, api_key: str | None = None, name: str | None = None, max_queue: int = 512) -> FastAPI:
     """The app's lifespan starts and stops the Engine. `app.state.link.healthy` is what /health reports."""
-    model, link = Model(package, name or package.resolve().name), Link(package, max_queue)
+    name = name or Path(os.path.normpath(package.absolute())).name  # a link's own name, not its target's
+    model, link = Model(package, name), Link(package, max_queue)
     metrics, created = Metrics(link), int(time.time())
     app = FastAPI(
         lifespan=lambda _: link.running(),

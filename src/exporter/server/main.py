@@ -1,6 +1,7 @@
 """`mobius serve`: bind, warm up, serve, drain."""
 
 import asyncio
+import gc
 import signal
 import socket
 from pathlib import Path
@@ -53,6 +54,7 @@ async def _run(app: FastAPI, listener: socket.socket) -> None:
     async with app.state.link.running():
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, server.handle_exit)  # uvicorn raises the signal again once it has drained
+        gc.freeze()  # a full collection would otherwise walk every imported module, and pause all streams
         host, port = listener.getsockname()[:2]
         click.echo(f"Serving {app.state.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
         await server.serve([listener])
