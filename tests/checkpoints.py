@@ -1,6 +1,7 @@
 """Tiny random checkpoints, made and saved by transformers."""
 
 import json
+import math
 
 import torch
 from random_models import EOS, save_tokenizer
@@ -122,7 +123,7 @@ CASES = {
 }
 
 
-def make_checkpoint(folder, model_type, dtype=torch.bfloat16, stacked=False, **config):
+def make_checkpoint(folder, model_type, dtype=torch.bfloat16, stacked=False, on_grid=False, **config):
     """Every weight is random, and large enough that attention is sharp: a wiring mistake changes the logits."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**BASE, **config}))
@@ -132,11 +133,25 @@ def make_checkpoint(folder, model_type, dtype=torch.bfloat16, stacked=False, **c
                 weight.normal_(0, 0.1 if "e_score" in name else 0.5)
             elif weight.ndim == 1:
                 weight.uniform_(0.5, 1.5)
+            elif on_grid and weight.shape[-1] % 32 == 0 and "gate.weight" not in name:
+                weight.copy_(grid_values(weight.shape))
             else:
                 weight.normal_(0, 1.2 * weight.shape[-1] ** -0.5)
     model.to(dtype).save_pretrained(folder, save_original_format=not stacked)
     save_tokenizer(folder)
     return folder
+
+
+def grid_values(shape):
+    """Values that int4, int8 and FP8 all hold exactly, so that transformers is an exact reference for each format.
+
+    Each block of 32 is small powers of two and one -8, times a scale of its own whose sign and exponent are random.
+    """
+    blocks = (*shape[:-1], shape[-1] // 32)
+    values = torch.tensor([-4.0, -2, -1, 0, 1, 2, 4])[torch.randint(7, (*blocks, 32))]
+    values.scatter_(-1, torch.randint(32, (*blocks, 1)), -8.0)
+    scales = torch.tensor([-2, -1, -0.5, 0.5, 1, 2])[torch.randint(6, (*blocks, 1))]
+    return (values * scales * 2.0 ** round(math.log2(0.3 * shape[-1] ** -0.5))).view(shape)
 
 
 def edit_json(path, drop=(), **changes):

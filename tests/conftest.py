@@ -25,8 +25,9 @@ def case(tmp_path_factory):
     """The checkpoint folder of a name in CASES. Shared between tests: copy it before you change it."""
 
     @cache
-    def make(name):
-        return make_checkpoint(tmp_path_factory.mktemp(name), **CASES[name])
+    def make(name, on_grid=False):
+        wide = {"moe_intermediate_size": 128} if on_grid else {}  # so that a group of 128 fits an expert
+        return make_checkpoint(tmp_path_factory.mktemp(name), on_grid=on_grid, **CASES[name] | wide)
 
     return make
 

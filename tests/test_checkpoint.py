@@ -150,8 +150,7 @@ def test_shards_as_transformers_saves_them_over_one_another(model, out, clean):
     stale.model.norm.weight.data = stale.model.norm.weight * 2
     stale.save_pretrained(model)
     right.save_pretrained(model, max_shard_size="100KB")
-    assert "holds two checkpoints" in refusal(model, out)
-    (model / SINGLE).unlink()
+    assert "which transformers prefers" in mobius.export(model, out, dry_run=True).notes[0]
     assert exported(model, out) == clean
 
     stale.save_pretrained(model, max_shard_size="100KB")

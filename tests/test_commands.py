@@ -1,6 +1,7 @@
 """`mobius export`, `run` and `bench` as a user meets them, and the same export from Python."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -81,6 +82,9 @@ def test_spellings_and_repeated_features(case, spelled, ep, dtype, tmp_path):
         (["--yarn", "nan"], "--yarn is nan"),
         ([*PAGED, "--gpu-memory", "24"], "with its unit"),
         ([*PAGED, "--gpu-memory", "24GB", "--ep", "cpu"], "paged cache on CUDA"),
+        (["--quantize", "int3"], "'int3'"),
+        ([*PAGED, "--kv-cache", "int4"], "'int4'"),
+        ([*PAGED, "--kv-cache", "int8", "--gpu-memory", "24GB"], "cannot predict"),
         (["--revision", "main"], "is a folder"),
     ],
 )
@@ -90,6 +94,24 @@ def test_a_refusal_names_the_cause_and_creates_nothing(case, options, words, tmp
     assert words in result.stderr
     assert "Fix: " in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"features": None},
+        {"ep": None},
+        {"yarn": "4"},
+        {"context_length": "512"},
+        {"max_batch_size": True},
+        {"out": "a\0"},
+        {"model": "a\0"},
+    ],
+    ids=str,
+)
+def test_python_gets_the_one_error_type_for_a_wrong_type(case, wrong, tmp_path):
+    with pytest.raises(mobius.Refused, match=f"{next(iter(wrong))} cannot be"):
+        mobius.export(**{"model": case("qwen3-64"), "out": tmp_path, "features": "paged-attention", **wrong})
 
 
 def test_all_problems_come_at_once_and_before_the_slow_imports(case, tmp_path):
@@ -142,12 +164,38 @@ def test_run_samples_when_asked(package):
     assert len(replies) == 2
 
 
+def test_run_survives_other_encodings(case, tmp_path):
+    mobius.export(case("qwen3-64"), tmp_path, ep="cpu")
+    command = [
+        sys.executable,
+        "-c",
+        "from mobius.exporter.cli import main; main()",
+        "run",
+        tmp_path,
+        "--max-tokens",
+        "40",
+    ]
+    for encoding, line, code in (("cp1252", b"Hello\n", 0), ("utf-8:strict", b"caf\xe9\n", 2)):
+        result = subprocess.run(
+            command, input=line, capture_output=True, env=os.environ | {"PYTHONIOENCODING": encoding}
+        )
+        assert result.returncode == code
+        assert b"?" in result.stdout if code == 0 else b"not utf-8 text" in result.stderr
+
+
 def test_run_explains_what_it_cannot_do(case, tmp_path):
     assert "no genai_config.json" in invoke("run", case("qwen3-64"), "Hello").stderr
     mobius.export(case("qwen3-64"), tmp_path, ep="cpu", context_length=32)
     result = invoke("run", tmp_path, "Hello " * 20)
     assert result.exit_code == 2
     assert "--context-length" in result.stderr
+
+
+def test_bench_skips_a_load_that_outgrows_the_cache(case, tmp_path):
+    mobius.export(case("qwen3-64"), tmp_path, features="paged-attention", ep="cpu")
+    edit_json(tmp_path / "genai_config.json", engine={"dynamic_batching": {"num_blocks": 6}})
+    [report] = json.loads(invoke("bench", tmp_path, "--concurrency", "3,4", "--prompt-tokens", 250, "--json").stdout)
+    assert [result["skipped"] for result in report["results"]] == [None, "more than the cache holds"]
 
 
 def test_bench_compares_packages_that_mobius_did_not_write_too(case, tmp_path):

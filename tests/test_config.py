@@ -62,7 +62,7 @@ def check_against_transformers(values, **options):
             router = layer.mlp.router
             assert (router.experts, layer.mlp.hidden, layer.mlp.inner) == theirs.mlp.experts.down_proj.shape
             assert router.chosen == config.num_experts_per_tok
-            assert router.normalize == config.norm_topk_prob
+            assert router.normalize == bool(config.norm_topk_prob)
             assert layer.mlp.scale == getattr(config, "routed_scaling_factor", 1)
         else:
             assert (layer.mlp.hidden, layer.mlp.inner) == theirs.mlp.down_proj.weight.shape
@@ -73,12 +73,9 @@ def check_against_transformers(values, **options):
 
 
 REFUSED = {
-    "deepseek-v3": "quantized (fp8)",
     "hunyuan-7b-instruct-gptq-int4": "hunyuan_v1_dense",
     "qwen2.5-7b-instruct-1m": "dual-chunk",
-    "qwen2.5-7b-instruct-awq": "quantized (awq)",
     "qwen2.5-vl-7b-instruct": "vision model",
-    "qwen3-32b-fp8": "quantized (fp8)",
     "qwen3-next-80b-a3b-instruct": "qwen3_next",
     "qwen3.5-0.8b": "qwen3_5",
     "qwen3.5-27b": "qwen3_5",
@@ -98,13 +95,11 @@ def test_every_published_config_agrees_or_is_refused(shared):
         assert length == (131072 if "yarn" in path.stem else values["max_position_embeddings"]), path.stem
 
 
-def test_published_configs_that_need_an_option_or_other_weights(shared):
+def test_published_configs_that_need_an_option(shared):
     values = json.loads((shared / "configs/qwen2.5-7b-instruct-1m.json").read_text())
     assert "--context-length 262144" in refusal(values)
     assert "dual-chunk" in refusal(values, context_length=262145)
     check_against_transformers(values, context_length=262144)
-    values = json.loads((shared / "configs/deepseek-v3.json").read_text())
-    check_against_transformers({**values, "quantization_config": None})
 
 
 @pytest.mark.parametrize(
@@ -219,6 +214,9 @@ def test_every_spelling_gives_the_same_bytes(case, spelling, tmp_path):
         ("llama-64", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama-64", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama-64", longrope(31, 512), "short_factor"),
+        ("llama-64", {"sliding_window": 7}, "sliding_window"),
+        ("llama-64", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("deepseek-v3", {"num_attention_heads": 1 << 22, "num_key_value_heads": 1 << 22}, "1,024"),
         ("llama-64", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama-64", {"head_dim": 40}, "head size is 40"),
         ("llama-64", {"head_dim": 512}, "head size is 512"),
@@ -242,6 +240,11 @@ def test_every_spelling_gives_the_same_bytes(case, spelling, tmp_path):
 )
 def test_what_cannot_be_right_is_refused_by_name(name, changes, words):
     assert words in refusal(tiny(name, **changes))
+
+
+def test_null_is_false_where_transformers_reads_it_so():
+    assert not check_against_transformers(tiny("deepseek-v3", norm_topk_prob=None)).layers[1].mlp.router.normalize
+    assert check_against_transformers(tiny("deepseek-v3")).layers[1].mlp.router.normalize
 
 
 def test_one_length_sets_the_tables_and_the_context(case, tmp_path):

@@ -33,7 +33,8 @@ def configure(checkpoint, **settings):
 
 def parse(checkpoint):
     source = Source.locate(checkpoint)
-    return parse_generation(source, source.config(), prepare_tokenizer(source, VOCABULARY), VOCABULARY)
+    config = source.config()
+    return parse_generation(source, config, prepare_tokenizer(source, VOCABULARY, config), VOCABULARY)
 
 
 def export(checkpoint, *features):

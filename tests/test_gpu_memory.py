@@ -68,12 +68,15 @@ def test_the_pool_is_written_to_the_config(case, tmp_path):
 
 @pytest.mark.cuda
 @pytest.mark.alone
-@pytest.mark.parametrize(("name", "budgets"), [("qwen3-0.6b", [12, 24, 48]), ("qwen3-8b", [32, 48, 80])])
-def test_the_prediction_is_within_5_percent_and_never_under(name, budgets, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "quantize", "budgets"),
+    [("qwen3-0.6b", None, [12, 24, 48]), ("qwen3-8b", None, [32, 48, 80]), ("qwen3-8b", "int4", [40])],
+)
+def test_the_prediction_is_within_5_percent_and_never_under(name, quantize, budgets, tmp_path):
     checkpoint = write_random_checkpoint(tmp_path / "checkpoint", GEOMETRIES[name])
-    mobius.export(checkpoint, tmp_path / "out", features=PAGED)
+    mobius.export(checkpoint, tmp_path / "out", features=PAGED, quantize=quantize)
     for budget in budgets:
-        fit = predict(checkpoint, f"{budget}GB")
+        fit = predict(checkpoint, f"{budget}GB", quantize=quantize)
         used = heaviest_load(tmp_path / "out", fit.cache_tokens // 256)
         print(f"{name}, {budget} GB: predicted {fit.total / 1e9:.2f}, measured {used / 1e9:.2f}")
         assert used <= fit.total <= 1.05 * used

@@ -82,6 +82,13 @@ def test_prediction_layers_are_left_out_knowingly(case, tmp_path):
         mobius.export(source, tmp_path / "out")
 
 
+def test_a_real_last_layer_is_not_taken_for_a_prediction_layer(case, tmp_path):
+    source = shutil.copytree(case("deepseek-v3"), tmp_path / "source")
+    edit_json(source / "config.json", num_hidden_layers=1)
+    with pytest.raises(mobius.Refused, match=r"model\.layers\.1\..* has no place"):
+        mobius.export(source, tmp_path / "out")
+
+
 @pytest.mark.parametrize("ep", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", ["qwen2-64", "qwen3-128"])
 def test_the_generator_serves_a_dynamic_batch(case, name, ep, tmp_path):

@@ -10,6 +10,8 @@ import pytest
 from checkpoints import edit_json
 from folders import INDEX, SHARDS, SINGLE, copy, exported, refusal, split, write_index, write_shard
 from processes import command, linux_only, measured
+from published import hollow_checkpoint
+from random_models import GEOMETRIES
 
 from mobius.exporter.checkpoint import MAX_SHARDS, MAX_TENSORS, Checkpoint
 from mobius.exporter.jsonfile import BYTES_PER_ITEM, MAX_BYTES, MAX_DEPTH
@@ -183,3 +185,15 @@ def test_memory_does_not_grow_with_the_model_and_no_runtime_is_loaded(model, out
         shutil.rmtree(out)
     assert sizes[1] - sizes[0] > 450
     assert peaks[1] < 300 and peaks[1] - peaks[0] < 60
+
+
+@pytest.mark.parametrize("options", [[], ["--quantize", "int4"]], ids=str)
+def test_memory_with_128_experts_a_layer(options, tmp_path):
+    """One layer of Qwen3-30B-A3B is 1.2 GB."""
+    source = hollow_checkpoint(
+        tmp_path / "in", GEOMETRIES["qwen3-30b-a3b"] | {"num_hidden_layers": 1, "vocab_size": 320}
+    )
+    result = measured("export", source, tmp_path / "out", "--features", "paged-attention", *options)
+    assert result["code"] == 0 and (tmp_path / "out/model.onnx.data").stat().st_size > 340e6
+    assert result["peak_mb"] < 300
+    shutil.rmtree(tmp_path / "out")

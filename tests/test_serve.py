@@ -27,6 +27,7 @@ from transformers import AutoTokenizer
 import mobius
 from mobius.exporter.cli import main
 from mobius.exporter.runtime.engine import Engine
+from mobius.exporter.runtime.pool import Pool, load
 from mobius.exporter.server import app, bodies, scheduler, warmup
 from mobius.exporter.server.orders import Model
 
@@ -83,7 +84,18 @@ class Server:
 
 @contextmanager
 def serving(package, log, *options, key=""):
-    command = [Path(sys.executable).with_name("mobius"), "serve", package, "--port", "0", "--name", "m", *options]
+    command = [
+        sys.executable,
+        "-c",
+        "from mobius.exporter.cli import main; main()",
+        "serve",
+        package,
+        "--port",
+        "0",
+        "--name",
+        "m",
+        *options,
+    ]
     env = {**os.environ, "MOBIUS_API_KEY": key}
     with log.open("w") as errors:
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=env, start_new_session=True)
@@ -446,7 +458,7 @@ def test_a_history_with_tools_is_rendered_as_transformers_does(package, tokenize
 
 
 def test_open_ended_requests_share_the_pool(package):
-    queue = scheduler.Scheduler(*scheduler.load(package))
+    queue = scheduler.Scheduler(*load(package))
     order = Model(package, "m").order(bodies.Completion(prompt="abc", ignore_eos=True), LONGEST)
     queue.waiting.extend(scheduler.Job(i, order.prompt, order.sampling, order.open_ended) for i in range(6))
     assert queue.step()["load"] == {"running": 4, "waiting": 2, "reserved": 20}
@@ -458,24 +470,31 @@ def test_open_ended_requests_share_the_pool(package):
 def test_a_pool_larger_than_the_context_is_counted_in_full(package, tmp_path):
     folder = shutil.copytree(package, tmp_path / "out")
     edit_pool(folder, num_blocks=300)
-    engine, pool = scheduler.load(folder)
-    assert (pool, engine.max_length) == (scheduler.Pool(SLOTS, 300, 16), 1024)
+    engine, pool = load(folder)
+    assert (pool, engine.max_length) == (Pool(SLOTS, 300, 16), 1024)
 
 
 def test_warm_up_captures_what_matters_first():
-    shapes = warmup.shapes(scheduler.Pool(64, 1000, 256), 40960)
+    shapes = warmup.shapes(Pool(64, 1000, 256), 40960)
     assert shapes[:8] == [(1, 1), (1, 2049), (1, 4097), (1, 8193), (1, 16385), (1, 32769), (64, 1), (2, 1)]
     assert {batch for batch, _ in shapes} == set(range(1, 65))
 
 
 def test_warm_up_decodes_at_each_shape_that_fits(package, monkeypatch):
-    engine, pool = scheduler.load(package)
+    engine, pool = load(package)
     shapes, sizes = warmup.shapes(pool, engine.max_length), []
     assert {length for _, length in shapes} == {1, 129, 257}
     monkeypatch.setattr(engine, "step", lambda: sizes.append(len(events := Engine.step(engine))) or events)
     warmup.warm_up(engine, shapes)
     assert [size for size in sizes if size][:-2] == [size for batch, _ in shapes for size in [1] + [batch] * 4]
     assert not engine.busy
+
+
+def test_warm_up_reads_a_prompt_of_each_power_of_two(package, monkeypatch):
+    (engine, _), lengths = load(package), []
+    monkeypatch.setattr(engine, "submit", lambda x, how: lengths.append(len(x)) or Engine.submit(engine, x, how))
+    warmup.warm_prefill(engine)
+    assert lengths == [2, 4, 8, 16, 32, 64, 128, 256, LONGEST - 1]
 
 
 def test_a_real_model_answers_served_and_in_plain_genai(smollm2, tmp_path):

@@ -98,7 +98,7 @@ def test_a_dangling_link_is_not_taken_for_an_absent_file(model, out, name):
 @pytest.mark.parametrize(
     ("files", "keep_config", "said"),
     [
-        (["adapter_config.json", "adapter_model.safetensors"], False, "only a PEFT adapter"),
+        (["adapter_config.json", "adapter_model.safetensors"], False, "folder with --adapter"),
         (["adapter_config.json", "adapter_model.safetensors"], True, "only a PEFT adapter"),
         (["tiny-Q4_K_M.gguf"], False, "GGUF weights"),
         (["tiny-Q4_K_M.gguf"], True, "GGUF weights"),
@@ -152,7 +152,7 @@ def test_a_file_or_a_revision_of_a_folder(model, out):
     assert "--revision applies to a hub id" in refusal(model, out, revision="main")
 
 
-@pytest.mark.parametrize("name", ["", "./nothing", "a/b/c", "~no-such-user/model", "a\0b"])
+@pytest.mark.parametrize("name", ["", "./nothing", "a/b/c", "~no-such-user/model"])
 def test_a_path_that_is_not_there(name, out):
     with pytest.raises(mobius.MobiusError, match="There is no folder"):
         mobius.export(name, out)

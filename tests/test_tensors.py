@@ -17,7 +17,7 @@ TORCH = {DType.BF16: torch.bfloat16, DType.F16: torch.float16, DType.F32: torch.
 HALVES = [DType.BF16, DType.F16]
 EVERY = np.arange(1 << 16, dtype=np.uint16)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
-dtypes = st.sampled_from(list(DType))
+dtypes = st.sampled_from(list(TORCH))
 
 
 def as_torch(patterns, dtype):
@@ -32,7 +32,7 @@ def assert_casts_as_torch(patterns, source, target):
     assert torch.equal(*(x[~expected.isnan()].view(torch.uint8) for x in (found, expected)))
 
 
-@pytest.mark.parametrize("target", DType)
+@pytest.mark.parametrize("target", TORCH)
 @pytest.mark.parametrize("source", HALVES)
 def test_every_16_bit_value(source, target):
     assert_casts_as_torch(EVERY, source, target)

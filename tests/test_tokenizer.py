@@ -60,7 +60,7 @@ def write(folder, **files):
 
 
 def prepare(folder, rows=200_000):
-    return prepare_tokenizer(Source.locate(folder), rows)
+    return prepare_tokenizer(source := Source.locate(folder), rows, source.config())
 
 
 def refusal(folder, rows=200_000):
@@ -493,7 +493,7 @@ def test_the_bytes_do_not_depend_on_the_process(tmp_path):
 import sys
 from mobius.exporter.source import Source
 from mobius.exporter.tokenizer import prepare_tokenizer
-print(prepare_tokenizer(Source.locate(sys.argv[1]), 1000))
+print(prepare_tokenizer(source := Source.locate(sys.argv[1]), 1000, source.config()))
 """
     command = [sys.executable, "-c", script, tmp_path]
     first, second = (subprocess.check_output(command, env={**os.environ, "PYTHONHASHSEED": seed}) for seed in "12")

@@ -13,7 +13,9 @@ import pytest
 import torch
 from checkpoints import CASES, EOS, LLAMA, edit_json, edit_tensors, make_checkpoint, rope
 from click.testing import CliRunner
+from quantizers import prequantize
 from random_models import TEMPLATE
+from test_lora import VOCABULARY, make_adapter
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -270,6 +272,86 @@ def test_a_few_rerouted_tokens_pass_only_with_experts_and_a_nan_never(has_expert
     assert (passes(exact), passes(rerouted), passes(broken)) == (True, has_experts, False)
 
 
+# Quantization and adapters
+
+ROUNDED = {
+    "cpu-int4": F32 | {"quantize": "int4"},
+    "cpu-int8": F32 | {"quantize": "int8"},
+    "cpu-int4-f16-dynamic": {"ep": "cpu", "dtype": "f16", "quantize": "int4"},
+    "cpu-cache-int8": F32 | {"kv_cache": "int8"},
+    "cuda-int4-cache-fp8": BF16 | {"quantize": "int4", "kv_cache": "fp8"},
+    "cuda-int8-f16": BF16 | {"quantize": "int8", "dtype": "f16"},
+    "cuda-fp8": BF16 | {"quantize": "fp8"},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *((name, kind) for name in ("qwen2-64", "qwen3-moe") for kind in ROUNDED),
+        *((name, "cpu-int4") for name in ("phi3-partial-rotary", "deepseek-v3-unnormalized", "minicpm3")),
+    ],
+)
+def test_a_quantized_package_passes(case, name, kind, exported):
+    report = verify(exported(case(name), **ROUNDED[kind]))
+    assert not mismatches(report)
+    assert any(check.name == "error beyond int4" for check in report.checks) == ("int4" in kind)
+
+
+def test_a_narrow_cache_with_large_key_biases_passes(source, exported):
+    """As in Qwen2. The bias also coarsens the channel that RoPE pairs with its own."""
+    edit_tensors(source, lambda tensors: tensors["model.layers.0.self_attn.k_proj.bias"][31::64].fill_(200))
+    assert not mismatches(verify(exported(source, **ROUNDED["cpu-cache-int8"])))
+
+
+@pytest.mark.parametrize("fault", EVERY_MODELS)
+@pytest.mark.parametrize(
+    ("name", "kind"), [("llama-64", "cpu-int8"), ("llama-64", "cuda-fp8"), ("qwen3-moe", "cuda-int4-cache-fp8")]
+)
+def test_quantization_does_not_hide(case, name, kind, fault, tmp_path):
+    assert mismatches(planted(case(name), fault, tmp_path, ROUNDED[kind])).keys() & {*LOGITS, "error beyond int4"}
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "options"),
+    [
+        ("qwen2-64", "gptq", F32),
+        ("qwen3-moe", "awq", F32),
+        ("deepseek-v3", "fp8-block", BF16),
+        ("qwen3-16", "ct-w4a16", F32 | {"quantize": "none"}),
+    ],
+)
+def test_a_prequantized_source(case, name, scheme, options, exported, tmp_path):
+    packed, plain = prequantize(case(name, on_grid=True), tmp_path, scheme)
+    package = exported(packed, **options)
+    own, independent = verify(package), verify(package, str(plain))
+    assert (own.passed, own.unchecked, independent.passed, independent.unchecked) == (True, ("unpacking",), True, ())
+    assert [x.value for x in own.checks[3:]] == pytest.approx([x.value for x in independent.checks[3:]], rel=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_an_adapter(case, exported, tmp_path):
+    adapter = make_adapter(case("qwen2-64"), tmp_path / "adapter", **VOCABULARY["head"])
+    code, stdout, _ = run(package := exported(case("qwen2-64"), adapter=adapter, **ROUNDED["cpu-int4"]))
+    assert code == 0
+    assert "allow for its int4 weights.\nNot checked: mobius's own merging" in stdout
+
+    moved = adapter.rename(tmp_path / "moved")
+    code, _, stderr = run(package)
+    assert (code, "Say where it is now with --adapter" in stderr) == (2, True)
+    assert run(package, "--adapter", moved)[0] == 0
+    edit_json(moved / "adapter_config.json", lora_alpha=6)
+    assert run(package, "--adapter", moved)[0] == 1
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_an_adapter_on_a_prequantized_source(case, exported, tmp_path):
+    packed, plain = prequantize(case("qwen2-64"), tmp_path, "awq")
+    package = exported(packed, adapter=make_adapter(plain, tmp_path / "adapter"), **F32)
+    assert verify(package).unchecked == ("unpacking", "merging")
+    assert not mismatches(verify(package, str(plain)))
+
+
 # A real model
 
 
@@ -279,6 +361,11 @@ def test_smollm2_passes(smollm2, exported):
 
 def test_smollm2_with_a_window_that_hides_a_few_tokens_fails(smollm2, tmp_path):
     assert mismatches(planted(smollm2, "a window", tmp_path, BF16)).keys() >= LOGITS
+
+
+def test_smollm2_in_int4_with_a_wrong_theta_fails(smollm2, tmp_path):
+    """Its error is hardly more than int4's own."""
+    assert list(mismatches(planted(smollm2, "wrong theta", tmp_path, ROUNDED["cpu-int4"]))) == ["error beyond int4"]
 
 
 # The command
@@ -406,3 +493,10 @@ def test_cuda_smollm2_faults_are_caught(smollm2, fault, tmp_path):
     report = planted(smollm2, fault, tmp_path, BF16)
     assert report.ran_on == "cuda"
     assert mismatches(report).keys() & LOGITS
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", [kind for kind in ROUNDED if kind.startswith("cuda")])
+@pytest.mark.parametrize("name", ["qwen2-64", "qwen3-moe", "smollm2"])
+def test_cuda_a_quantized_package_passes(case, smollm2, name, kind, exported):
+    passes_on_the_gpu(exported(smollm2 if name == "smollm2" else case(name), **ROUNDED[kind]))

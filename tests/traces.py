@@ -37,10 +37,10 @@ def load_reference(checkpoint, dtype="f32", device="cpu", **config):
 
 
 @torch.no_grad()
-def reference_trace(model, sequences=SEQUENCES):
+def reference_trace(model, sequences=SEQUENCES, cache_type=DynamicCache):
     logits, buffers, latents = [], [], []
     for tokens in sequences:
-        cache = DynamicCache()  # with no config, it keeps what a sliding window has passed
+        cache = cache_type()  # with no config, it keeps what a sliding window has passed
         logits.append(model(tokens[None].to(model.device), past_key_values=cache).logits[0])
         buffers.append([x[0].transpose(0, 1) for layer in cache.layers for x in (layer.keys, layer.values)])
         if hasattr(model.config, "kv_lora_rank"):

@@ -23,5 +23,8 @@ class Attention:
     def emit(self, g: Graph, x: Value, cache: Cache) -> Value:
         q, kv = self.heads.query * self.heads.size, self.heads.key_value * self.heads.size
         widths = {"qkv_proj": q + 2 * kv} if self.packed else {"q_proj": q, "k_proj": kv, "v_proj": kv}
-        x = cache.attend(g, linear(g, x, self.hidden, widths, self.qkv_bias), self.heads)
+        # Quantization hurts K and V most. Q joins their format, which keeps the three in one product, except in a
+        # narrow model, where the 8-bit embedding has already taken the room.
+        sensitive = widths.keys() - ({"q_proj"} if self.hidden < 2048 else set())
+        x = cache.attend(g, linear(g, x, self.hidden, widths, self.qkv_bias, sensitive), self.heads)
         return linear(g, x, q, {"o_proj": self.hidden}, self.output_bias)

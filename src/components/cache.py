@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from mobius.components.dtypes import Array, DType
 from mobius.components.rope import Rope, rope_tables
+from mobius.components.tensors import computed
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Shape, Value
@@ -24,6 +27,14 @@ class Heads:
     scale: float | None = None  # of the scores; 1 / sqrt(size) if unset
 
 
+@dataclass(frozen=True)
+class Narrowing:
+    """A cache of 8-bit values. `ranges(i)`, asked only when weights are written, bounds each channel of buffer `i`."""
+
+    dtype: DType
+    ranges: Callable[[int], Array]
+
+
 class Cache(ABC):
     """Hands out the runtime's buffers in its order: key 0, value 0, key 1 and so on."""
 
@@ -31,6 +42,7 @@ class Cache(ABC):
 
     def __init__(self, g: Graph, rope: Rope, context_length: int) -> None:
         self._g = g
+        self.dtype = g.dtype
         self._rope = rope
         self._tables = rope_tables(g, rope, context_length)
         self.buffers: list[Heads] = []
@@ -52,17 +64,17 @@ class Cache(ABC):
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(heads.key_value * heads.size for heads in self.buffers) * self._g.dtype.itemsize
+        return sum(heads.key_value * heads.size for heads in self.buffers) * self.dtype.itemsize
 
     def _past(self, heads: Heads) -> Value:
         layer, is_value = divmod(len(self.buffers), 2)
         self.buffers.append(heads)
         name = f"past_key_values.{layer}.{'value' if is_value else 'key'}"
-        return self._g.input(name, self._g.dtype, self._buffer_shape(heads, "past_sequence_length"))
+        return self._g.input(name, self.dtype, self._buffer_shape(heads, "past_sequence_length"))
 
     def _present(self, past: Value, present: Value, heads: Heads) -> None:
         name = str(past.name).replace("past_key_values", "present")
-        self._g.output(name, present, self._g.dtype, self._buffer_shape(heads, "total_sequence_length"))
+        self._g.output(name, present, self.dtype, self._buffer_shape(heads, "total_sequence_length"))
 
     def _attributes(self, heads: Heads) -> dict[str, Any]:
         attributes = {
@@ -84,8 +96,9 @@ class Cache(ABC):
 class PagedCache(Cache):
     """For the Engine: the tokens of all requests lie back to back, and K and V live in pools of blocks."""
 
-    def __init__(self, g: Graph, rope: Rope, context_length: int) -> None:
+    def __init__(self, g: Graph, rope: Rope, context_length: int, narrowing: Narrowing | None = None) -> None:
         super().__init__(g, rope, context_length)
+        self._narrowing, self.dtype = narrowing, narrowing.dtype if narrowing else g.dtype
         self.input_ids = g.input("input_ids", "int64", ["num_tokens"])
         self._layout = (
             g.input("cumulative_sequence_lengths", "int32", ["batch_size_plus_one"]),
@@ -96,16 +109,27 @@ class PagedCache(Cache):
         self._logits_indices = g.input("logits_indices", "int32", ["num_logits"])
 
     def attend(self, g: Graph, qkv: Value, heads: Heads) -> Value:
+        scales = [self._scales(g[name], len(self.buffers) + i, heads) for i, name in enumerate(("key", "value"))]
         keys, values = self._past(heads), self._past(heads)
         y, new_keys, new_values = g.contrib.PagedAttention(
             *(qkv, None, None, keys, values, *self._layout, *self._tables),
-            *(None, None, *self._qk_norm(g, heads), None, None, self._metadata),
+            *(None, None, *self._qk_norm(g, heads), *scales, self._metadata),
             outputs=3,
+            **dict.fromkeys(("k_quant_type", "v_quant_type") if self._narrowing else (), "PER_CHANNEL"),
             **self._attributes(heads),
         )
         self._present(keys, new_keys, heads)
         self._present(values, new_values, heads)
         return y
+
+    def _scales(self, g: Graph, buffer: int, heads: Heads) -> Value | None:
+        if (narrowing := self._narrowing) is None:
+            return None
+        # FP8 keeps its precision far below its largest value of 448, so it can afford much more headroom.
+        top = 127 / 1.5 if narrowing.dtype is DType.I8 else 448 / 8
+        shape = heads.key_value, heads.size
+        scales = computed("cache scales", shape, lambda rows: narrowing.ranges(buffer)[rows] / top, DType.F32)
+        return g.store("scales", replace(scales, view=(heads.key_value, 1, heads.size)))
 
     def wanted_rows(self, x: Value) -> Value:
         return self._g.op.Gather(x, self._logits_indices)

@@ -1,4 +1,4 @@
-"""The floating-point types of weights and activations, and exact casts between them."""
+"""The types of weights and activations, and exact casts between them."""
 
 from enum import StrEnum
 from functools import cache
@@ -14,17 +14,22 @@ class DType(StrEnum):
     BF16 = "bf16"
     F16 = "f16"
     F32 = "f32"
+    # These hold quantized codes.
+    F8 = "fp8"
+    I8 = "int8"
+    U8 = "uint8"
+    I32 = "int32"
 
     @property
     def itemsize(self) -> int:
-        return 4 if self is DType.F32 else 2
+        return {"bf16": 2, "f16": 2, "f32": 4, "int32": 4}.get(self, 1)
 
     @property
     def numpy(self) -> np.dtype[Any]:
         import ml_dtypes  # takes 0.4 s, which a refusal must not pay
 
         types: dict[str, type[Any]] = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
-        return np.dtype(types[self])
+        return np.dtype((types | {"fp8": ml_dtypes.float8_e4m3fn}).get(self, self.value))
 
 
 def bits(values: Array) -> Array:
@@ -36,7 +41,7 @@ def convert(values: Array, dtype: np.dtype[Any]) -> Array:
     """`values.astype(dtype)`, bit for bit. A value that overflows becomes infinite."""
     if values.dtype == dtype:
         return values
-    if values.itemsize == 2 and dtype.itemsize == 2:
+    if values.itemsize == 2 and np.float16 in (values.dtype, dtype):  # numpy's own f16 casts are three times slower
         return _cast_table(values.dtype, dtype).take(bits(values), mode="wrap").view(dtype)
     with np.errstate(all="ignore"):
         return values.astype(dtype)

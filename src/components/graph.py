@@ -58,9 +58,11 @@ class Graph:
     """`g["mlp"]` is the same graph, with weights looked up, and nodes named, under that prefix.
 
     `dtype` is the type of weights and activations. With `cuda` off, each CUDA-only op is spelled in standard ops.
+    `weight_format` is int4, int8, fp8 or `linear.STORED` for quantized matrices.
     """
 
-    def __init__(self, tensors: Tensors, dtype: DType, cuda: bool) -> None:
+    def __init__(self, tensors: Tensors, dtype: DType, cuda: bool, weight_format: str | None = None) -> None:
+        self.weight_format = weight_format
         self.dtype = dtype
         self.cuda = cuda
         self._tensors = tensors

@@ -9,16 +9,17 @@ from mobius.components.dtypes import DType, bits
 from mobius.components.tensors import Weight
 
 IR_TYPES = {DType.BF16: ir.DataType.BFLOAT16, DType.F16: ir.DataType.FLOAT16, DType.F32: ir.DataType.FLOAT}
+IR_TYPES |= {DType.F8: ir.DataType.FLOAT8E4M3FN, DType.I8: ir.DataType.INT8, DType.U8: ir.DataType.UINT8}
 
 
 class StreamedTensor(ir.LazyTensor):
     def __init__(self, weight: Weight, name: str) -> None:
-        super().__init__(self._whole, IR_TYPES[weight.dtype], ir.Shape(weight.shape), name=name)
+        super().__init__(self._whole, IR_TYPES[weight.dtype], ir.Shape(weight.view or weight.shape), name=name)
         self._weight = weight
 
     def _whole(self) -> ir.TensorProtocol:
         """Only for tensors small enough to be stored in the graph itself."""
-        return ir.Tensor(np.concatenate(list(self._weight.strips())).reshape(self._weight.shape))
+        return ir.Tensor(np.concatenate(list(self._weight.strips())).reshape(self.shape.numpy()))
 
     def tofile(self, file: IO[bytes]) -> None:
         written = 0

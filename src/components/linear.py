@@ -1,20 +1,39 @@
-"""Projections, the embedding and the head."""
+"""Projections, the embedding and the head: the only place that picks MatMul or a quantized op."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import TYPE_CHECKING
 
-from mobius.components.tensors import Weight, concatenate, transpose
+from mobius.components.dtypes import DType
+from mobius.components.quantize import Quantized, combine, quantize
+from mobius.components.tensors import Weight, cast, concatenate, transpose
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Value
 
+STORED = "stored"  # the weight format that keeps a checkpoint's own quantization, and adds none
 
-def linear(g: Graph, x: Value, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Value:
-    """The checkpoint's projections named in `outputs`, side by side, as one matrix product."""
+
+def linear(
+    g: Graph, x: Value, inputs: int, outputs: Mapping[str, int], bias: bool = False, sensitive: Collection[str] = ()
+) -> Value:
+    """The checkpoint's projections named in `outputs`, side by side: one matrix product for each weight format."""
+    weights = {name: g[name].weight("weight", width, inputs) for name, width in outputs.items()}
+    codes = {name: encode(g, weight, name in sensitive) for name, weight in weights.items()}
+    products = []
+    for form, group in groupby(outputs, lambda name: (quantized := codes[name]) and quantized.format):
+        names = list(group)
+        scope = g["+".join(names)]
+        if form is None:
+            products.append(project(scope, x, concatenate([weights[name] for name in names])))
+        else:
+            joined = combine(concatenate, [quantized for name in names if (quantized := codes[name])])
+            products.append(_Stored.of(scope, joined, inputs).multiply(x))
     packed = g["+".join(outputs)]
-    y = project(packed, x, concatenate([g[name].weight("weight", width, inputs) for name, width in outputs.items()]))
+    y = products[0] if len(products) == 1 else packed.op.Concat(*products, axis=-1)
     if bias:
         biases = concatenate([g[name].weight("bias", width) for name, width in outputs.items()])
         y = packed.op.Add(y, packed.store("bias", biases))
@@ -22,25 +41,80 @@ def linear(g: Graph, x: Value, inputs: int, outputs: Mapping[str, int], bias: bo
 
 
 def project(g: Graph, x: Value, weight: Weight) -> Value:
-    """`x` times an `[out, in]` weight. It is stored `[in, out]`, because MatMul is faster than a transposing Gemm."""
+    """`x` times an unquantized `[out, in]` weight. It is stored `[in, out]`: MatMul beats a transposing Gemm."""
     return g.op.MatMul(x, g.store("weight", transpose(weight)))
+
+
+def encode(g: Graph, weight: Weight, sensitive: bool = False) -> Quantized | None:
+    """The weight in the graph's format, or None if it stays wide. A `sensitive` one gets int8 in place of less."""
+    if g.weight_format is None or weight.columns % 64:  # the CUDA kernels work on 64 inputs at a time
+        return None
+    if g.weight_format == STORED:
+        return weight.stored if weight.stored and (g.cuda or weight.stored.format.kind != "fp8") else None
+    return quantize(weight, "int8" if sensitive else g.weight_format)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A quantized matrix among the graph's initializers."""
+
+    g: Graph
+    matrix: Quantized
+    inputs: int
+    values: tuple[Value, ...]  # codes, scales and any zero points
+
+    @staticmethod
+    def of(g: Graph, matrix: Quantized, inputs: int) -> _Stored:
+        codes, scales = matrix.codes, cast(matrix.scales, DType.F32 if matrix.format.kind == "fp8" else g.dtype)
+        if matrix.format.kind != "fp8":
+            codes = replace(codes, view=(*scales.shape, codes.columns // scales.columns))
+        parts = {"codes": codes, "scales": scales, "zeros": matrix.zeros}
+        return _Stored(g, matrix, inputs, tuple(g.store(name, part) for name, part in parts.items() if part))
+
+    def multiply(self, x: Value) -> Value:
+        g, form = self.g, self.matrix.format
+        if form.kind == "fp8":
+            return g.contrib.MatMulBlockQuantizedFp8Weight(x, *self.values, block_size=form.block)
+        sizes = {"K": self.inputs, "N": self.matrix.codes.rows, "bits": form.bits, "block_size": form.block}
+        return g.contrib.MatMulNBits(x, *self.values, **sizes, **({} if g.cuda else {"accuracy_level": 4}))
+
+    def gather(self, ids: Value) -> Value:
+        """Rows of a symmetric int8 matrix."""
+        g, (codes, scales) = self.g, self.values
+        rows = g.contrib.GatherBlockQuantized(
+            codes, ids, g.op.Unsqueeze(scales, [2]), bits=8, block_size=self.matrix.format.block, quantize_axis=2
+        )
+        return g.op.Reshape(rows, [0] * _rank(ids) + [-1])
 
 
 class Vocabulary:
     """The embedding and the head. `tied` names the tensor that serves as both, which is then stored once."""
 
     def __init__(self, g: Graph, size: int, hidden: int, tied: str | None) -> None:
-        self._g, self._size, self._hidden = g, size, hidden
-        self._shared = g.store("lm_head.weight", transpose(g.weight(tied, size, hidden))) if tied else None
+        self._g, self._size, self._hidden, self._tied = g, size, hidden, bool(tied)
+        weight, scope = g.weight(tied or "embed_tokens.weight", size, hidden), g["lm_head" if tied else "embed_tokens"]
+        self._table: _Stored | Value
+        if g.weight_format != STORED and (codes := encode(g, weight, sensitive=True)):
+            self._table = _Stored.of(scope, codes, hidden)
+        else:
+            self._table = scope.store("weight", transpose(weight) if tied else weight)
 
     def embed(self, ids: Value) -> Value:
-        g = self._g["embed_tokens"]
-        if self._shared is None:
-            return g.op.Gather(g.parameter("weight", self._size, self._hidden), ids)
-        assert ids.shape is not None
-        return g.op.Transpose(g.op.Gather(self._shared, ids, axis=1), perm=[*range(1, len(ids.shape) + 1), 0])
+        op = self._g["embed_tokens"].op
+        if isinstance(self._table, _Stored):
+            return self._table.gather(ids)
+        if self._tied:
+            return op.Transpose(op.Gather(self._table, ids, axis=1), perm=[*range(1, _rank(ids) + 1), 0])
+        return op.Gather(self._table, ids)
 
     def logits(self, x: Value) -> Value:
-        if self._shared is None:
-            return linear(self._g, x, self._hidden, {"lm_head": self._size})
-        return self._g["lm_head"].op.MatMul(x, self._shared)
+        if not self._tied:
+            return linear(self._g, x, self._hidden, {"lm_head": self._size}, sensitive=["lm_head"])
+        if isinstance(self._table, _Stored):
+            return self._table.multiply(x)
+        return self._g["lm_head"].op.MatMul(x, self._table)
+
+
+def _rank(value: Value) -> int:
+    assert value.shape is not None
+    return len(value.shape)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mobius.components.graph import Graph, Value
 
 _EPS = 1e-6  # of the two low-rank norms, whatever the other norms use
+_SENSITIVE = ("q_proj", "q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj")  # to quantization
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class LatentAttention:
     def emit(self, g: Graph, x: Value, cache: Cache) -> Value:
         q_width = self.count * (self.plain + self.rotary)
         first = {"q_a_proj": self.query_rank} if self.query_rank else {"q_proj": q_width}
-        x = linear(g, x, self.hidden, {**first, "kv_a_proj_with_mqa": self.rank + self.rotary}, self.bias)
+        x = linear(g, x, self.hidden, {**first, "kv_a_proj_with_mqa": self.rank + self.rotary}, self.bias, _SENSITIVE)
         q, latent, k_rotary = g.op.Split(x, [*first.values(), self.rank, self.rotary], axis=-1, outputs=3)
         if self.query_rank:
             q = rms_norm(g["q_a_layernorm"], q, Norm(self.query_rank, _EPS))
@@ -85,7 +86,7 @@ class LatentAttention:
     def _decompressed(self, g: Graph, q: Value, latent: Value, k_rotary: Value, cache: Cache) -> Value:
         """Ordinary attention. One Gather packs Q, K and V, with each head's rotary channels first."""
         size, per_head = self.heads.size, self.plain + self.value
-        kv = linear(g, latent, self.rank, {"kv_b_proj": self.count * per_head})
+        kv = linear(g, latent, self.rank, {"kv_b_proj": self.count * per_head}, sensitive=_SENSITIVE)
         q_at = np.arange(self.count * size).reshape(self.count, size)
         kv_at = q_at.size + np.arange(self.count * per_head).reshape(self.count, per_head)
         k_rotary_at = np.tile(q_at.size + kv_at.size + np.arange(self.rotary), (self.count, 1))

@@ -6,13 +6,14 @@ here hands it logits for which that picks the right experts in the right proport
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mobius.components.dtypes import DType
-from mobius.components.linear import linear, project
+from mobius.components.experts import Expert, mix_experts
+from mobius.components.linear import project
 from mobius.components.mlp import MLP
-from mobius.components.tensors import Weight, concatenate, interleave, part
+from mobius.components.tensors import split
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Value
@@ -32,7 +33,7 @@ class Router:
 
     def route(self, g: Graph, x: Value, hidden: int) -> tuple[Value, Value | None]:
         """The MoE op's logits, and each token's factor if it is not 1."""
-        logits = linear(g, x, hidden, {"gate": self.experts})
+        logits = project(g["gate"], x, g.weight("gate.weight", self.experts, hidden))
         if self.chosen_groups == self.groups:
             return logits, None
         grouped = g.op.Reshape(g.cast(logits, DType.F32), [0, self.groups, -1])
@@ -80,16 +81,7 @@ class Experts:
     def emit(self, g: Graph, x: Value) -> Value:
         tokens = g.op.Flatten(x, axis=-1)
         logits, factor = self.router.route(g, tokens, self.hidden)
-        gate_up, down = self._weights(g["experts"])
-        y = g.contrib.MoE(
-            *(x, logits, g.store("experts.gate_up", gate_up), None, g.store("experts.down", down)),
-            k=self.router.chosen,
-            normalize_routing_weights=int(self.router.normalize),
-            activation_type="swiglu",
-            swiglu_fusion=1,
-            activation_alpha=1.0,
-            activation_beta=0.0,
-        )
+        y = mix_experts(g["experts"], x, logits, self._weights(g["experts"]), self.router.chosen, self.router.normalize)
         if factor is not None:
             factor = g.cast(g.op.Mul(factor, g.constant(self.scale, DType.F32)), g.dtype)
             y = g.op.Reshape(g.op.Mul(g.op.Flatten(y, axis=-1), factor), g.op.Shape(x))
@@ -98,21 +90,19 @@ class Experts:
         if self.shared is None:
             return y
         if self.shared_gate:
-            gate = g.op.Sigmoid(linear(g, x, self.hidden, {"shared_expert_gate": 1}))
+            gate = g.op.Sigmoid(
+                project(g["shared_expert_gate"], x, g.weight("shared_expert_gate.weight", 1, self.hidden))
+            )
             return g.contrib.GatedAdd(y, self.shared.emit(g["shared_expert"], x), gate)
         return g.op.Add(y, self.shared.emit(g["shared_experts"], x))
 
-    def _weights(self, g: Graph) -> tuple[Weight, Weight]:
-        """`[experts, 2 * inner, hidden]`, with the rows of gate and up alternating, and `[experts, hidden, inner]`."""
+    def _weights(self, g: Graph) -> list[Expert]:
         count, hidden, inner = self.router.experts, self.hidden, self.inner
-        if "gate_up_proj" in g:
-            stacked = g.weight("gate_up_proj", count, 2 * inner, hidden)
-            halves = [part(stacked, slice(i * inner, (i + 1) * inner)) for i in range(2 * count)]
-            gates, ups, down = halves[0::2], halves[1::2], g.weight("down_proj", count, hidden, inner)
-        else:
-            gates, ups = (
-                [g[i].weight(f"{x}_proj.weight", inner, hidden) for i in range(count)] for x in ("gate", "up")
-            )
-            down = concatenate([g[i].weight("down_proj.weight", hidden, inner) for i in range(count)])
-        gate_up = interleave(concatenate(gates), concatenate(ups))
-        return replace(gate_up, shape=(count, 2 * inner, hidden)), replace(down, shape=(count, hidden, inner))
+        if "gate_up_proj" not in g:
+            shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+            return [
+                [g[i].weight(f"{name}_proj.weight", *shape) for name, shape in shapes.items()] for i in range(count)
+            ]
+        gates_and_ups = split(g.weight("gate_up_proj", count, 2 * inner, hidden), 2 * count)
+        downs = split(g.weight("down_proj", count, hidden, inner), count)
+        return [[*gates_and_ups[2 * i : 2 * i + 2], down] for i, down in enumerate(downs)]

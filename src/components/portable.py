@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from mobius.components.dtypes import DType
+
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Value
 
@@ -17,6 +19,18 @@ if TYPE_CHECKING:
 def swiglu(g: Graph, gate_up: Value) -> Value:
     gate, up = g.op.Split(gate_up, axis=-1, num_outputs=2, outputs=2)
     return g.op.Mul(g.op.Mul(gate, g.op.Sigmoid(gate)), up)
+
+
+def fp8_matmul(g: Graph, x: Value, codes: Value, scales: Value, *, block_size: int) -> Value:
+    scales = g.op.Gather(scales, [i // block_size for i in range(_last_dimension(codes))], axis=1)
+    return g.op.MatMul(x, g.op.Transpose(g.op.Mul(g.cast(codes, g.dtype), scales)))
+
+
+def quantized_experts(g: Graph, x: Value, logits: Value, *inputs: Value | None, **attributes: Any) -> Any:
+    """The CPU kernel always renormalizes, unless it is handed the mixing weights."""
+    if not attributes["normalize_routing_weights"]:
+        inputs = (*inputs, *[None] * (12 - len(inputs)), g.op.Softmax(logits))
+    return g.emit("com.microsoft", "QMoE", x, logits, *inputs, **attributes)
 
 
 def group_query_attention(g: Graph, qkv: Value, *inputs: Value | None, **attributes: Any) -> Any:
@@ -46,8 +60,8 @@ def paged_attention(
     _head_sink: None,
     q_norm: Value | None,
     k_norm: Value | None,
-    _k_scale: None,
-    _v_scale: None,
+    k_scale: Value | None,
+    v_scale: Value | None,
     _metadata: Value,
     *,
     num_heads: int,
@@ -60,23 +74,41 @@ def paged_attention(
     kv_cache_layout: str = "SEPARATE",
     v_head_size: int | None = None,
     rotary_offset: int = 0,
+    k_quant_type: str = "PER_CHANNEL",
+    v_quant_type: str = "PER_CHANNEL",
 ) -> tuple[Value, ...]:
     """Write this step's K and V into the pools, then attend one request at a time over the slots that it has filled."""
     assert do_rotary and (kv_cache_layout == "LATENT") == (value_pool is None) == (latent is not None)
-    size = _last_dimension(key_pool)
+    assert k_quant_type == v_quant_type == "PER_CHANNEL"
+    size, pool_type = _last_dimension(key_pool), key_pool.dtype
     step = g.once("step", lambda: _locate_tokens(g, starts, past, table, key_pool))
     rotation = g.once(
         "rotation", lambda: _Rotation(g, step.positions, cos, sin, size, rotary_offset, rotary_interleaved)
     )
 
+    def narrow(x: Value, scales: Value | None) -> Value:
+        if scales is None:
+            return x
+        x = g.op.Div(g.cast(x, DType.F32), g.op.Transpose(scales, perm=[1, 0, 2]))
+        if pool_type is not None and pool_type.is_integer():
+            limits = g.constant(-127.0, DType.F32), g.constant(127.0, DType.F32)
+            return g.cast(g.op.Clip(g.op.Round(x), *limits), DType.I8)
+        return g.cast(g.cast(x, DType.F8), g.dtype)  # no CPU kernel scatters FP8, so such a pool is lowered wide
+
+    def widen(body: Graph, x: Value, scales: Value | None) -> Value:
+        if scales is None:
+            return x
+        return body.op.Mul(body.cast(x, g.dtype), body.cast(body.op.Transpose(scales, perm=[1, 0, 2]), g.dtype))
+
     # The runtime binds each pool's input and output to one buffer, so ScatterND writes in place.
     if latent is None:
         q, k, v = _split_heads(g, qkv, [0], num_heads, kv_num_heads, size)
-        value_pool = g.op.ScatterND(value_pool, step.slots, v)
+        value_pool = g.op.ScatterND(value_pool, step.slots, narrow(v, v_scale))
     else:
         q, k = (g.op.Reshape(x, [0, -1, size]) for x in (qkv, latent))
     q = rotation.apply(g, _norm(g, q, q_norm, qk_norm_epsilon))
-    key_pool = g.op.ScatterND(key_pool, step.slots, rotation.apply(g, _norm(g, k, k_norm, qk_norm_epsilon)))
+    k = rotation.apply(g, _norm(g, k, k_norm, qk_norm_epsilon))
+    key_pool = g.op.ScatterND(key_pool, step.slots, narrow(k, k_scale))
 
     q = g.op.Mul(q, g.constant(scale or size**-0.5, g.dtype))
     q = g.op.Transpose(g.op.Reshape(q, [0, kv_num_heads, -1, size]), perm=[1, 2, 0, 3])
@@ -99,6 +131,7 @@ def paged_attention(
         slots = op.Slice(step.context, page, page_end, [0])
         keys = op.GatherND(key_pool, slots)
         values = op.Slice(keys, [0], [v_head_size], [2]) if value_pool is None else op.GatherND(value_pool, slots)
+        keys, values = widen(body, keys, k_scale), widen(body, values, v_scale)
         keys, values = op.Transpose(keys, perm=[1, 2, 0]), op.Transpose(values, perm=[1, 0, 2])
         scores = op.MatMul(op.Slice(q, first, last, [2]), op.Unsqueeze(keys, [1]))
         y = op.MatMul(op.Softmax(op.Add(scores, mask)), op.Unsqueeze(values, [1]))
@@ -183,6 +216,8 @@ def _last_dimension(value: Value) -> int:
 
 DEFINITIONS: dict[str, Callable[..., Any]] = {
     "GroupQueryAttention": group_query_attention,
+    "MatMulBlockQuantizedFp8Weight": fp8_matmul,
     "PagedAttention": paged_attention,
+    "QMoE": quantized_experts,
     "SwiGLU": swiglu,
 }

@@ -1,17 +1,23 @@
 """Lazy weights. Each transform returns a recipe for reading a tile, so no weight is ever in memory whole."""
 
+from __future__ import annotations
+
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mobius.components.dtypes import Array, DType, all_finite, bits, convert
 from mobius.components.errors import MobiusError, Problem
 
+if TYPE_CHECKING:
+    from mobius.components.quantize import Quantized
+
 TILE_BYTES = 1 << 20  # read at once, so that checks, casts and copies work in the CPU's cache
-STRIP_BYTES = 20 << 20  # of a transposed weight, each strip of which takes a pass over the whole source
+STRIP_BYTES = 16 << 20  # of a transposed weight, each strip of which takes a pass over the whole source
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,8 @@ class Weight:
     dtype: DType
     read: Callable[[slice, slice], Array]
     transposed: bool = False
+    view: tuple[int, ...] | None = None  # the shape that the graph sees, if another
+    stored: Quantized | None = None  # what `read` widens, for a quantized checkpoint's weight
 
     @property
     def rows(self) -> int:
@@ -113,13 +121,16 @@ def transpose(weight: Weight) -> Weight:
     return Weight(weight.name, (weight.columns, weight.rows), weight.dtype, read, transposed=True)
 
 
-def part(weight: Weight, span: slice) -> Weight:
-    """Some of the rows."""
+def split(weight: Weight, count: int) -> list[Weight]:
+    """Equal runs of rows."""
 
-    def read(rows: slice, columns: slice) -> Array:
-        return weight.read(_shift(rows, span.start), columns)
+    def part(span: slice) -> Weight:
+        shape = _length(span), weight.columns
+        return Weight(
+            weight.name, shape, weight.dtype, lambda rows, columns: weight.read(_shift(rows, span.start), columns)
+        )
 
-    return replace(weight, shape=(_length(span), weight.columns), read=read)
+    return [part(span) for span in spans(slice(0, weight.rows), weight.rows // count)]
 
 
 def interleave(even: Weight, odd: Weight) -> Weight:
@@ -130,24 +141,25 @@ def interleave(even: Weight, odd: Weight) -> Weight:
         both = np.stack([bits(even.read(pairs, columns)), bits(odd.read(pairs, columns))], axis=1)
         return both.reshape(-1, _length(columns))[_shift(rows, -2 * pairs.start)].view(even.dtype.numpy)
 
-    return replace(even, shape=(2 * even.rows, even.columns), read=read)
+    return Weight(even.name, (2 * even.rows, even.columns), even.dtype, read)
 
 
 def stack(source: Weight, shape: tuple[int, int, int], matrix: Callable[[int], Array]) -> Weight:
     """`matrix(0)`, `matrix(1)` and so on: small matrices, each made from a part of `source`."""
 
     def lazy(index: int) -> Weight:
-        return replace(source, shape=shape[1:], read=lambda rows, columns: matrix(index)[rows, columns])
+        return Weight(source.name, shape[1:], source.dtype, lambda rows, columns: matrix(index)[rows, columns])
 
     return replace(concatenate([lazy(index) for index in range(shape[0])]), shape=shape)
 
 
 def equal(first: Weight, second: Weight) -> bool:
     """Whether two weights of one shape hold the same values. Stops at the first difference."""
-    everything = slice(0, first.rows), slice(0, first.columns)
+    columns = slice(0, first.columns)
+    tiles = ((first.read(rows, columns), second.read(rows, columns)) for rows in spans(slice(0, first.rows), 256))
     return all(
         np.array_equal(bits(a), bits(b)) if a.dtype == b.dtype else np.array_equal(a.astype("f4"), b.astype("f4"))
-        for (_, a), (_, b) in zip(_tiles(first, *everything), _tiles(second, *everything), strict=True)
+        for a, b in tiles
     )
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -44,8 +44,9 @@ class Checkpoint:
 
     @property
     def dtype(self) -> DType | None:
-        """The type of most of the matrices, which config.json often misstates."""
-        counts = Counter(DTYPES.get(entry.dtype) for entry in self.entries.values() if len(entry.shape) > 1)
+        """The type of most of the matrices, which config.json often misstates. Codes and f32 scales have no say."""
+        matrices = (entry for entry in self.entries.values() if len(entry.shape) > 1 and entry.dtype in DTYPES)
+        counts = Counter(DTYPES[x.dtype] for x in matrices if x.dtype != "F32" or "scale" not in x.name)
         return counts.most_common(1)[0][0] if counts else None
 
 
@@ -60,7 +61,7 @@ class Account:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Weight:
+    def take(self, name: str, shape: tuple[int, ...], types: Collection[str] = DTYPES) -> Weight:
         entry = self._entries.get(name)
         self._unused.pop(name, None)
         if entry is None and name.startswith("lm_head."):
@@ -68,9 +69,9 @@ class Account:
             self._note(Problem(f"Tensor {name} is missing, and config.json does not tie it to the embedding.", fix))
         elif entry is None:
             self._note(Problem(f"Tensor model.{name} is missing.", _MISMATCH))
-        elif entry.dtype not in DTYPES:
-            cause = f"Tensor {entry.name} is stored as {entry.dtype}; mobius reads {', '.join(DTYPES)}."
-            self._note(Problem(cause, "Export the model's unquantized checkpoint, in one of those types."))
+        elif entry.dtype not in types:
+            cause = f"Tensor {entry.name} is stored as {entry.dtype}; mobius reads {', '.join(types)}."
+            self._note(Problem(cause, "Check config.json's quantization_config, or export an unquantized checkpoint."))
         elif entry.shape != shape:
             cause = f"Tensor {entry.name} has shape {list(entry.shape)}, but config.json implies {list(shape)}."
             self._note(Problem(cause, _MISMATCH))
@@ -103,11 +104,8 @@ def _find_shards(source: Source) -> tuple[list[str], dict[str, str]]:
         return [SINGLE], {}
     shards, places = _read_index(source)
     missing = [shard for shard in shards if not source.has(shard)]
-    if SINGLE not in shards and source.has(SINGLE):
-        if missing == shards:  # save_pretrained() removes the shards of an earlier save, but not their index
-            return [SINGLE], {}
-        cause = f"{source.name} holds two checkpoints: {SINGLE}, and the shards that {INDEX} lists."
-        raise Refused(Problem(cause, f"Export a folder with only the one you mean: move away {SINGLE} or the index."))
+    if missing == shards and source.has(SINGLE):  # save_pretrained() removes an earlier save's shards, not their index
+        return [SINGLE], {}
     if missing:
         cause = f"{missing[0]} is missing, though {INDEX} lists it ({len(missing)} of {len(shards)} files are missing)."
         raise Refused(Problem(cause, "Finish the download or the copy."))

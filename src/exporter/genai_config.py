@@ -26,6 +26,9 @@ def genai_config(
         "provider_options": [{"cuda": {"enable_cuda_graph": str(int(target.paged))}}],
         "session.use_device_allocator_for_initializers": "1",  # the arena would round the weights up too
     }
+    if target.quantize:
+        # The fast integer kernels are off by default, and take no bias, which this fusion would hand them.
+        cuda |= {"ep.cuda.fpa_intb_gemm": "1", "optimization.disable_specified_optimizers": "MatMulNBitsFusion"}
     result = {
         "model": {
             "type": "decoder",

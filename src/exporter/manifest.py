@@ -14,10 +14,13 @@ FILE = "mobius.json"
 FORMAT_VERSION = 1
 
 
-def manifest(source: Source, model_type: str, target: Target, files: list[str]) -> dict[str, Any]:
+def manifest(
+    source: Source, model_type: str, adapter: Source | None, target: Target, files: list[str]
+) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "source": {"model": source.name, "revision": source.commit, "model_type": model_type},
+        "adapter": adapter and {"model": adapter.name, "revision": adapter.commit},
         "options": asdict(target),
         "versions": {name: version(name) for name in ("mobius-export", "onnx", "onnx-ir", "onnxscript")},
         "files": sorted([*files, FILE]),

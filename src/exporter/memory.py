@@ -113,7 +113,8 @@ def _activations(layer: Layer, hidden: int, target: Target) -> int:
     if isinstance(attention, LatentAttention):
         width += 4 * heads.query * (attention.latent_heads if target.absorbed else heads).size
     if not isinstance(mlp, Experts):
-        return 2 * SCHEDULED_TOKENS * (width + 3 * mlp.inner)
+        widened = 4 * mlp.inner * hidden if target.quantize else 0  # a large step may widen a whole matrix first
+        return 2 * SCHEDULED_TOKENS * (width + 3 * mlp.inner) + widened
     # The MoE kernel's workspace has room for one layer's gate and up weights, on which it times its variants.
     routed = SCHEDULED_TOKENS * mlp.router.chosen * (hidden + mlp.inner) + mlp.router.experts * mlp.inner * hidden
     return max(2 * SCHEDULED_TOKENS * (width + 3 * (mlp.shared.inner if mlp.shared else 0)), 4 * routed)

@@ -1,33 +1,19 @@
 """source -> config -> preflight -> graph -> weights -> publish."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, get_args, get_origin
 
-from mobius.components.cache import Cache
-from mobius.components.errors import MobiusError, Problem
-from mobius.components.tensors import equal
-from mobius.exporter import genai_config, manifest
-from mobius.exporter.checkpoint import Account, Checkpoint
-from mobius.exporter.generation import parse_generation
-from mobius.exporter.jsonfile import encode
-from mobius.exporter.memory import Fit, fit
+from mobius.components.dtypes import Array, DType
+from mobius.components.errors import MobiusError, Problem, refuse_any
 from mobius.exporter.options import Options
-from mobius.exporter.preflight import preflight
-from mobius.exporter.publish import destination_problems, staged
+from mobius.exporter.plan import Package, Plan
+from mobius.exporter.publish import staged
 from mobius.exporter.source import Source
-from mobius.exporter.summary import Summary, notes
-from mobius.exporter.tokenizer import prepare_tokenizer
-from mobius.tasks.config import DecoderConfig
-from mobius.tasks.decoder import EMBEDDING, HEAD, build_decoder
-from mobius.tasks.task import Target
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
+from mobius.exporter.summary import Summary, summarize
 
 
 def export(
@@ -44,6 +30,9 @@ def export(
     block_size: int | None = None,
     max_batch_size: int | None = None,
     gpu_memory: int | str | None = None,
+    quantize: str | None = None,
+    kv_cache: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     dry_run: bool = False,
     progress: bool = False,
 ) -> Summary:
@@ -52,81 +41,67 @@ def export(
     Raises:
         MobiusError: for every failure, with `out` left as it was. It is a `Refused` if preflight found the cause.
     """
-    listed = ",".join([features] if isinstance(features, str) else features).split(",")
+    refuse_any(_wrong_types(locals()))
+    listed = ",".join([features] if isinstance(features, str) else map(str, features)).split(",")
     names = tuple(sorted({name.strip() for name in listed} - {""}))
-    options = Options(
-        names, ep.lower(), dtype.lower(), runtime, context_length, block_size, max_batch_size, yarn, gpu_memory
-    )
+    sizes = context_length, block_size, max_batch_size, yarn, gpu_memory
+    options = Options(names, ep.lower(), dtype.lower(), runtime, *sizes, quantize, kv_cache)
     try:
-        return _export(Source.locate(model, revision), Path(out).expanduser().resolve(), options, dry_run, progress)
+        source, lora = Source.locate(model, revision, progress), Source.locate(adapter) if adapter else None
+        destination = Path(os.path.realpath(os.path.expanduser(out)))  # noqa: PTH111 (pathlib raises for odd paths)
+        return _export(Plan.make(source, lora, destination, options), destination, dry_run, progress)
     except OSError as error:
-        raise MobiusError(
-            Problem(f"The export failed: {error}", "Check the free space and the permissions.")
-        ) from error
+        cause = f"The export failed: {error}"
+        raise MobiusError(Problem(cause, "Check the free space and the permissions.")) from error
 
 
-def _export(source: Source, out: Path, options: Options, dry_run: bool, progress: bool) -> Summary:
-    values = source.config()
-    config = preflight(values, options, list(destination_problems(out, source.folder)))
-    checkpoint = Checkpoint(source)
-    target = options.target(config.positions.default_length, checkpoint.dtype)
-    tokenizer = prepare_tokenizer(source, config.vocabulary)
-    generation = parse_generation(source, values, tokenizer, config.vocabulary)
-    graph, cache, memory = _build(checkpoint, config, target)
-
-    from mobius.exporter.writer import DATA, weight_bytes, write_model
-
-    if not dry_run:
-        source.fetch(checkpoint.shards)
-        if (tied := _really_tied(checkpoint, config)) != config.tied:
-            graph, cache, memory = _build(checkpoint, replace(config, tied=tied), target)
-    settings = genai_config.genai_config(config, target, cache, generation, memory)
-    files = {**tokenizer.files, genai_config.FILE: encode(settings)}
-    record = manifest.manifest(source, values["model_type"], target, [genai_config.MODEL, DATA, *files])
-    files[manifest.FILE] = encode(record)
-    size = weight_bytes(graph) + sum(map(len, files.values()))
-    if not dry_run:
-        with staged(out, source.folder, size) as folder:
-            write_model(graph, folder, progress)
-            for name, content in files.items():
-                (folder / name).write_bytes(content)
-            size = sum(path.stat().st_size for path in folder.iterdir())
-    return Summary(
-        model=source.name,
-        revision=source.commit,
-        model_type=values["model_type"],
-        out=str(out),
-        dry_run=dry_run,
-        features=target.features,
-        ep=target.ep,
-        dtype=str(target.dtype),
-        runtime=target.runtime,
-        context_length=target.context_length,
-        size_bytes=size,
-        cache_bytes_per_token=cache.bytes_per_token,
-        gpu_memory=memory,
-        files=tuple(record["files"]),
-        notes=(*notes(values, checkpoint, config, target), *tokenizer.notes, *generation.notes),
-    )
+def _wrong_types(arguments: dict[str, Any]) -> Iterator[Problem]:
+    for name, value in arguments.items():
+        hint = export.__annotations__[name]
+        kinds = tuple(get_origin(kind) or kind for kind in get_args(hint) or [hint])
+        fits = isinstance(value, (*kinds, int) if float in kinds else kinds) and isinstance(value, bool) == (
+            hint is bool
+        )
+        if not fits or "\0" in str(value):
+            yield Problem(f"{name} cannot be {value!r:.80}.", f"Pass {' or '.join(x.__name__ for x in kinds)}.")
 
 
-def _build(checkpoint: Checkpoint, config: DecoderConfig, target: Target) -> tuple[ir.Model, Cache, Fit | None]:
-    """The graph, with lazy weights. Building it checks every tensor's header."""
-    from mobius.components.graph import Graph  # loads onnxscript, which a refusal from the config must not wait for
+def _export(plan: Plan, out: Path, dry_run: bool, progress: bool) -> Summary:
+    package = plan.build()
+    if dry_run:
+        return summarize(plan, package, out, None)
+    plan.source.fetch(plan.weights.checkpoint.shards)
+    if (tied := plan.weights.tied(plan.config)) != plan.config.tied:
+        plan = replace(plan, config=replace(plan.config, tied=tied))
+        package = plan.build()
+    probe = _probe(plan) if plan.target.kv_cache else None
+    with staged(out, plan.source.folder, max(package.size, probe.size if probe else 0)) as folder:
+        if probe:
+            package.ranges.extend(_calibrate(plan, probe, folder / "probe", progress))
+        _write(package, folder, progress)
+        size = sum(path.stat().st_size for path in folder.iterdir())
+    return summarize(plan, package, out, size)
 
-    account = Account(checkpoint)
-    g = Graph(account, target.dtype, target.cuda)
-    cache = build_decoder(g, config, target)
-    if HEAD in account:
-        account.take(HEAD, (config.vocabulary, config.norm.size))  # a tied model may store a second copy
-    account.close([rf"layers\.{len(config.layers) + i}\..*" for i in range(config.prediction_layers)])
-    graph = g.finish()
-    sizes = [value.const_value.nbytes for value in graph.graph.initializers.values() if value.const_value is not None]
-    return graph, cache, fit(target.gpu_memory, sizes, config, target, cache) if target.gpu_memory else None
+
+def _write(package: Package, folder: Path, progress: bool) -> None:
+    from mobius.exporter.writer import write_model
+
+    write_model(package.graph, folder, progress)
+    for name, content in package.files.items():
+        (folder / name).write_bytes(content)
 
 
-def _really_tied(checkpoint: Checkpoint, config: DecoderConfig) -> bool:
-    """Where both matrices are stored, their values decide, whatever the config says."""
-    if not {EMBEDDING, HEAD} <= checkpoint.entries.keys():
-        return config.tied
-    return equal(checkpoint.entries[EMBEDDING].weight(), checkpoint.entries[HEAD].weight())
+def _probe(plan: Plan) -> Package:
+    """The model with a wide cache, for this machine's CPU. In int8 it needs a quarter of the memory."""
+    target = replace(plan.target, ep="cpu", dtype=DType.F32, quantize="int8", kv_cache=None, gpu_memory=None)
+    return replace(plan, target=target).build()
+
+
+def _calibrate(plan: Plan, probe: Package, folder: Path, progress: bool) -> list[Array]:
+    from mobius.exporter.runtime.calibration import measure_ranges
+
+    folder.mkdir()
+    _write(probe, folder, progress)
+    ranges = measure_ranges(folder, plan.config.positions.rope)
+    shutil.rmtree(folder)
+    return ranges

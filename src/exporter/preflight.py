@@ -1,6 +1,5 @@
 """Every refusal that needs only the options and config.json, all at once."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from mobius.components.errors import Problem, Refused, refuse_any
@@ -13,9 +12,11 @@ from mobius.tasks.raw import RawConfig
 from mobius.tasks.task import Task
 
 
-def preflight(values: dict[str, Any], options: Options, known: list[Problem]) -> DecoderConfig:
+def preflight(
+    values: dict[str, Any], options: Options, known: list[Problem], prequantized: bool = False
+) -> DecoderConfig:
     """The parsed config, or `Refused` with the `known` problems and all those found here."""
-    problems = [*options.problems(), *known, *_format_problems(values)]
+    problems = [*options.problems(prequantized), *known]
     task = TASKS.get(str(values.get("model_type")))
     if task is None:
         raise Refused(*problems, _no_task(values))
@@ -35,16 +36,6 @@ def preflight(values: dict[str, Any], options: Options, known: list[Problem]) ->
 def _parse(task: Task, values: dict[str, Any]) -> tuple[DecoderConfig, RawConfig]:
     raw = RawConfig({**task.defaults, **{k: v for k, v in values.items() if v is not None or k not in task.defaults}})
     return task.parse(raw), raw
-
-
-def _format_problems(values: dict[str, Any]) -> Iterator[Problem]:
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if scheme := values.get(key):
-            method = scheme.get("quant_method", key) if isinstance(scheme, dict) else scheme
-            yield Problem(
-                f"The checkpoint is quantized ({method}), which mobius does not read.",
-                "Export the model's unquantized checkpoint.",
-            )
 
 
 def _no_task(values: dict[str, Any]) -> Problem:

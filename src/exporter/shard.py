@@ -17,8 +17,9 @@ from mobius.exporter.jsonfile import MAX_BYTES, over_limit, parse_object, refuse
 from mobius.exporter.source import Source
 
 DTYPES = {"BF16": DType.BF16, "F16": DType.F16, "F32": DType.F32}
+_READABLE = DTYPES | {"F8_E4M3": DType.F8, "I32": DType.I32}  # these hold quantized codes
 MAX_NAME = 255
-_ITEM_SIZES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
+_ITEM_SIZES = {name: dtype.itemsize for name, dtype in _READABLE.items()}
 _AGAIN = "Download or save the file again."
 
 
@@ -94,10 +95,10 @@ class Entry:
         return self.shard.path
 
     def weight(self) -> Weight:
-        return Weight(self.name, self.shape, DTYPES[self.dtype], self._read)
+        return Weight(self.name, self.shape, _READABLE[self.dtype], self._read)
 
     def _read(self, rows: slice, columns: slice) -> Array:
-        dtype, width = DTYPES[self.dtype].numpy, self.shape[-1]
+        dtype, width = _READABLE[self.dtype].numpy, self.shape[-1] if self.shape else 1
         start = self.offset + rows.start * width * dtype.itemsize
         return self.shard.read(start, (rows.stop - rows.start, width), dtype, columns)
 

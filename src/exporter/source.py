@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mobius.exporter.hub import Repository
 
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
-MERGE_ADAPTER = "Merge the adapter into its base model with peft's merge_and_unload(), and export that."
+MERGE_ADAPTER = "Export its base model, from a folder of its own, and pass the adapter's folder with --adapter."
 
 # What a folder without a checkpoint's weights holds instead. The first match counts.
 _OTHER_FORMATS = {

@@ -1,15 +1,17 @@
 """What an export reports."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 from mobius.components.rope import LongRope
-from mobius.exporter.checkpoint import Checkpoint
+from mobius.exporter import manifest
 from mobius.exporter.memory import Fit
 from mobius.exporter.options import BLOCK_SIZE
-from mobius.tasks.config import DecoderConfig
-from mobius.tasks.task import DECOMPRESSED_ATTENTION, Target
+from mobius.exporter.plan import Package, Plan
+from mobius.exporter.source import SINGLE
+from mobius.tasks.task import DECOMPRESSED_ATTENTION
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Summary:
     features: tuple[str, ...]
     ep: str
     dtype: str
+    quantize: str | None
+    kv_cache: str | None
     runtime: str
     context_length: int
     size_bytes: int
@@ -33,10 +37,37 @@ class Summary:
     notes: tuple[str, ...]
 
 
-def notes(values: dict[str, Any], checkpoint: Checkpoint, config: DecoderConfig, target: Target) -> Iterator[str]:
+def summarize(plan: Plan, package: Package, out: Path, written: int | None) -> Summary:
+    """`written` is the size on disk, or None for a dry run."""
+    target = plan.target
+    return Summary(
+        model=plan.source.name,
+        revision=plan.source.commit,
+        model_type=plan.values["model_type"],
+        out=str(out),
+        dry_run=written is None,
+        features=target.features,
+        ep=target.ep,
+        dtype=str(target.dtype),
+        quantize=target.quantize,
+        kv_cache=target.kv_cache and str(target.kv_cache),
+        runtime=target.runtime,
+        context_length=target.context_length,
+        size_bytes=written or package.size,
+        cache_bytes_per_token=package.cache.bytes_per_token,
+        gpu_memory=package.memory,
+        files=tuple(json.loads(package.files[manifest.FILE])["files"]),
+        notes=(*_notes(plan, package), *plan.tokenizer.notes, *plan.generation.notes),
+    )
+
+
+def _notes(plan: Plan, package: Package) -> Iterator[str]:
     """What the package leaves out, and what a choice costs."""
+    values, checkpoint, config, target = plan.values, plan.weights.checkpoint, plan.config, plan.target
     if any(name.startswith(f"layers.{len(config.layers)}.") for name in checkpoint.entries):
         yield "The checkpoint's next-token-prediction layers are left out. They only draft; the output is the same."
+    if SINGLE not in checkpoint.shards and plan.source.has(SINGLE):
+        yield f"The weights are the shards that the index lists. {SINGLE}, which transformers prefers, was not read."
     if values.get("auto_map"):
         yield f"The checkpoint's own code was not run: this is transformers' {values['model_type']} model."
     rope = config.positions.rope
@@ -49,3 +80,21 @@ def notes(values: dict[str, Any], checkpoint: Checkpoint, config: DecoderConfig,
         yield f"The latent cache is small, but its kernel is slow. Add --features {DECOMPRESSED_ATTENTION} for speed."
     elif target.cuda and target.block_size < BLOCK_SIZE:
         yield f"Blocks under {BLOCK_SIZE} tokens can miss FlashAttention, and then run on much slower kernels."
+    heads = config.layers[0].attention.heads
+    group = heads.query // heads.key_value
+    if target.cuda and target.kv_cache and (heads.size not in (64, 128, 256) or group not in (4, 6, 8, 16, 32)):
+        yield (
+            f"With {group} query heads for each K/V head, of size {heads.size}, an 8-bit cache misses the fast CUDA "
+            "kernel. It halves the cache, but decoding can be several times slower."
+        )
+    if plan.weights.scheme and target.quantize and (wide := _wide_share(package)) > 0.5:
+        yield f"No kernel takes some of the quantized matrices, so {wide:.0%} of the layers' bytes are wide."
+
+
+def _wide_share(package: Package) -> float:
+    sizes = [
+        (name.endswith((".weight", ".gate_up", ".down")), value.const_value.nbytes)
+        for name, value in package.graph.graph.initializers.items()
+        if name.startswith("layers.") and value.const_value is not None
+    ]
+    return sum(size for wide, size in sizes if wide) / sum(size for _, size in sizes)

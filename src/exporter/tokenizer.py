@@ -30,16 +30,21 @@ class TokenizerFiles:
     spare_ids: tuple[int, ...]  # that neither plain text nor the chat template gives
 
 
-def prepare_tokenizer(source: Source, vocabulary: int) -> TokenizerFiles:
+def tokenizer_source(model: Source, adapter: Source | None) -> Source:
+    """A fine-tune that saved a tokenizer was trained with that one, and perhaps with a chat template of its own."""
+    return adapter if adapter and adapter.has(CONFIG) else model
+
+
+def prepare_tokenizer(source: Source, vocabulary: int, model_config: Json) -> TokenizerFiles:
     """`vocabulary` is the number of embedding rows."""
     try:
-        return _prepare(source, vocabulary)
+        return _prepare(source, vocabulary, model_config)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"The tokenizer files of {source.name} are not as transformers writes them ({error!r:.200})."
         raise Refused(Problem(cause, "Download them again.")) from None
 
 
-def _prepare(source: Source, vocabulary: int) -> TokenizerFiles:
+def _prepare(source: Source, vocabulary: int, model_config: Json) -> TokenizerFiles:
     from mobius.exporter import template, template_rewrite  # Jinja is too slow to import for a refusal from the config
 
     source.fetch([FILE, CONFIG, SPECIAL, ADDED, template.OLD_FILE, *template.NAMED_FILES.values()])
@@ -48,7 +53,7 @@ def _prepare(source: Source, vocabulary: int) -> TokenizerFiles:
         config |= source.optional_json(SPECIAL)
     templates = template.find_templates(source.folder, config)
     tokenizer = read_object(source.folder / FILE, MAX_BYTES) if source.has(FILE) else _from_merges(source)
-    name = classes.class_name(source.config(), config, tokenizer)
+    name = classes.class_name(model_config, config, tokenizer)
     if not source.has(FILE) and name not in classes.BYTE_LEVEL_CLASSES:
         cause = f"{source.name} has {VOCAB} and {MERGES}, but no tokenizer_class that says how to split text."
         raise Refused(Problem(cause, f"Add the model's {FILE}."))

@@ -10,7 +10,7 @@ from mobius.components.mlp import MLP
 from mobius.components.moe import Experts
 from mobius.components.norm import Norm
 from mobius.tasks.positions import Positions, parse_positions
-from mobius.tasks.raw import MAX_LAYERS, MAX_POSITIONS, RawConfig
+from mobius.tasks.raw import MAX_HEADS, MAX_LAYERS, MAX_POSITIONS, RawConfig
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -21,6 +21,7 @@ _NEUTRAL = {
     "is_causal": True,
     "per_layer_config": None,
     "rope_interleaved": False,
+    "transformers_weights": None,
     "use_bidirectional_attention": False,
     "use_mrope": False,
 }
@@ -63,6 +64,14 @@ def parse_decoder(
     for key, neutral in _NEUTRAL.items():
         if raw.get(key, neutral) not in (neutral, {}):
             raw.reject(key, "mobius does not implement that", "Export a model that does not use it.")
+    if (
+        "sliding_window" not in raw.read
+        and (raw.nullable("sliding_window", None, most=MAX_POSITIONS) or MAX_POSITIONS) < positions.max_length
+    ):
+        why = "this family has no window, and transformers applies it when generating but not to a prompt"
+        raw.reject(
+            "sliding_window", why, 'Set it to null, or, for a Llama that has a window, set model_type "mistral".'
+        )
     chunks = raw.section("dual_chunk_attention_config")
     return DecoderConfig(
         vocabulary=raw.integer("vocab_size"),
@@ -86,7 +95,7 @@ def parse_grouped_query(
     partial_rotary: bool = False,
 ) -> DecoderConfig:
     """A decoder of grouped-query attention and gated MLPs. `windows` has one entry for each layer."""
-    hidden, query = raw.integer("hidden_size"), raw.integer("num_attention_heads")
+    hidden, query = raw.integer("hidden_size"), raw.integer("num_attention_heads", most=MAX_HEADS)
     key_value, size = raw.integer("num_key_value_heads", query), raw.integer("head_dim", max(hidden // query, 1))
     eps = raw.number("rms_norm_eps") if qk_norm else None
     attention = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from mobius.components.cache import Cache, DynamicCache, LatentCache, PagedCache
+from mobius.components.cache import Cache, DynamicCache, LatentCache, Narrowing, PagedCache
 from mobius.components.linear import Vocabulary
 from mobius.components.norm import Norm, add_rms_norm
 from mobius.tasks.config import DecoderConfig, Layer
@@ -16,10 +16,13 @@ if TYPE_CHECKING:
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
-def build_decoder(g: Graph, config: DecoderConfig, target: Target) -> Cache:
+def build_decoder(g: Graph, config: DecoderConfig, target: Target, narrowing: Narrowing | None = None) -> Cache:
     """Emit the whole graph. Returns its cache, which knows the buffers that the runtime must allocate."""
-    kind = LatentCache if config.latent and target.absorbed else PagedCache if target.paged else DynamicCache
-    cache = kind(g, config.positions.rope, target.context_length)
+    common, paged = (
+        (g, config.positions.rope, target.context_length),
+        LatentCache if config.latent and target.absorbed else PagedCache,
+    )
+    cache = paged(*common, narrowing) if target.paged else DynamicCache(*common)
     tied = None if not config.tied else HEAD if HEAD in g and EMBEDDING not in g else EMBEDDING
     vocabulary = Vocabulary(g, config.vocabulary, config.norm.size, tied)
     x, residual = g.scale(vocabulary.embed(cache.input_ids), config.embedding_scale), None

@@ -53,7 +53,7 @@ def parse_glm(raw: RawConfig) -> DecoderConfig:
 _COMMON = {"rms_norm_eps": 1e-6, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
 _V2 = {"max_position_embeddings": 2048, "first_k_dense_replace": 0, "n_shared_experts": 2, "routed_scaling_factor": 1}
 _V3 = {"max_position_embeddings": 4096, "first_k_dense_replace": 3, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
-_V3 |= {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8, "norm_topk_prob": True}
+_V3 |= {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8}
 _GLM = {"max_position_embeddings": 202752, "first_k_dense_replace": 1, "routed_scaling_factor": 1.8}
 _GLM |= {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 4, "rms_norm_eps": 1e-5, "qk_nope_head_dim": 192}
 

@@ -29,6 +29,10 @@ def decoder_eligibility(config: DecoderConfig, target: Target) -> Iterator[Probl
             yield from _geometry(layer.attention.heads, config.positions.rope)
         if isinstance(layer.mlp, Experts) and target.cuda:
             yield from _expert_geometry(layer.mlp)
+    if target.kv_cache and config.latent and target.absorbed:
+        yield Problem(
+            "The latent cache cannot be quantized.", "Add --features decompressed-attention, or drop --kv-cache."
+        )
     if target.decompressed and not config.latent:
         yield Problem("This model has no latent attention to decompress.", "Drop the decompressed-attention feature.")
     yield from _length(config, target.context_length)

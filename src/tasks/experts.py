@@ -1,6 +1,6 @@
 """The config keys that every mixture of experts shares."""
 
-from mobius.components.moe import Router
+from mobius.components.moe import Router, SigmoidRouter
 from mobius.tasks.raw import RawConfig
 
 MAX_EXPERTS = 2048
@@ -15,4 +15,5 @@ def parse_router(raw: RawConfig, count_key: str, kind: type[Router] = Router, gr
     if experts % groups:
         raw.reject("n_group", f"it must divide the {experts} experts")
     chosen = raw.integer("num_experts_per_tok", most=experts // groups * chosen_groups)
-    return kind(experts, chosen, raw.flag("norm_topk_prob"), groups, chosen_groups)
+    normalize = raw.flag("norm_topk_prob", kind is SigmoidRouter and "norm_topk_prob" not in raw.values)
+    return kind(experts, chosen, normalize, groups, chosen_groups)

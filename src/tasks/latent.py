@@ -7,14 +7,16 @@ from mobius.components.mlp import MLP
 from mobius.components.moe import Experts
 from mobius.tasks.config import DecoderConfig, parse_decoder
 from mobius.tasks.positions import parse_positions, rope_section, yarn_magnitude
-from mobius.tasks.raw import RawConfig
+from mobius.tasks.raw import MAX_HEADS, RawConfig
 
 
 def parse_latent(
     raw: RawConfig, mlps: Sequence[MLP | Experts], *, interleaved: bool, query_rank: int, value: int
 ) -> DecoderConfig:
     """`query_rank` and `value` are the family's defaults for q_lora_rank and v_head_dim."""
-    count, plain, rotary = (raw.integer(key) for key in ("num_attention_heads", "qk_nope_head_dim", "qk_rope_head_dim"))
+    count, plain, rotary = (
+        raw.integer(key, most=MAX_HEADS) for key in ("num_attention_heads", "qk_nope_head_dim", "qk_rope_head_dim")
+    )
     if raw.integer("num_key_value_heads", count) != count:
         raw.reject("num_key_value_heads", "in latent attention it must equal num_attention_heads")
     if raw.get("index_topk") or raw.get("index_n_heads"):

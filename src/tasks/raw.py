@@ -8,7 +8,7 @@ from typing import Any
 from mobius.components.errors import Problem
 
 MAX_SIZE = 1 << 22  # of any dimension; the largest real one is a vocabulary of 262,144
-MAX_LAYERS = 1024
+MAX_LAYERS = MAX_HEADS = 1024
 MAX_POSITIONS = 1 << 24
 
 
@@ -45,6 +45,7 @@ class RawConfig:
 
     def nullable(self, key: str, absent: int | None, *, most: int = MAX_SIZE) -> int | None:
         """An integer for which null, meaning none, differs from leaving the key out."""
+        self.read.add(key)
         return None if self.values.get(key, absent) is None else self.integer(key, absent, most=most)
 
     def number(self, key: str, default: float | None = None, *, above: float = 0) -> float:

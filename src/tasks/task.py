@@ -28,6 +28,8 @@ class Target:
     max_batch_size: int
     yarn: float | None
     gpu_memory: int | None
+    quantize: str | None  # the weight format
+    kv_cache: DType | None
 
     @property
     def paged(self) -> bool:

@@ -2,13 +2,13 @@
 
 import click
 
-from mobius.exporter.cli import export, run
+from mobius.exporter.cli import bench, export, run, serve, verify
 from mobius.exporter.cli.common import Commands
 
 
 @click.group(
     cls=Commands,
-    commands=[export.export, run.run],
+    commands=[export.export, run.run, verify.verify, serve.serve, bench.bench],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="mobius-export")

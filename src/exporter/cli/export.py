@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 @click.option("--yarn", type=float, metavar="FACTOR", help="Stretch the model's context by this factor, with YaRN.")
 @click.option("--block-size", type=int, metavar="N", help="Tokens in a cache page.  [default: 256]")
 @click.option("--max-batch-size", type=int, metavar="N", help="Requests served at once.  [default: 64; 16 on CPU]")
+@click.option("--quantize", metavar="int4|int8|fp8|none", help="The weights' format.  [default: the checkpoint's]")
+@click.option("--kv-cache", metavar="int8|fp8", help="Halve the cache, with scales measured on a built-in text.")
+@click.option("--adapter", metavar="DIR", help="Merge this PEFT LoRA adapter into the weights.")
 @click.option("--gpu-memory", metavar="SIZE", help="Size the cache for a GPU with this much free, such as 24GB.")
 @click.option("--dry-run", is_flag=True, help="Check the config and the tensor headers, and write nothing.")
 @json_option
@@ -43,7 +46,8 @@ def export(model: str, out: str, as_json: bool, **options: Any) -> None:
 
 
 def _describe(summary: Summary, out: str) -> str:
-    kind = ", ".join([*(summary.features or ["dynamic cache"]), summary.ep, summary.dtype])
+    formats = [f"{form} {part}" for part, form in (("weights", summary.quantize), ("cache", summary.kv_cache)) if form]
+    kind = ", ".join([*(summary.features or ["dynamic cache"]), summary.ep, summary.dtype, *formats])
     argument = shlex.quote(f"./{out}" if out.startswith("-") else out)
     lines = [
         f"{'Would export' if summary.dry_run else 'Exported'} {summary.model} ({summary.model_type}): {kind}",

@@ -8,7 +8,7 @@ from mobius.exporter.cli.common import PACKAGE
 @click.command()
 @click.argument("out", type=PACKAGE)
 @click.argument("prompt", required=False)
-@click.option("--max-tokens", type=click.IntRange(min=1), default=2048, help="Longest reply.")
+@click.option("--max-tokens", type=click.IntRange(1, 1 << 24), default=2048, help="Longest reply.")
 @click.option("--temperature", type=click.FloatRange(0, 100), help="0 is greedy.  [default: the model's]")
 def run(out: Path, prompt: str | None, max_tokens: int, temperature: float | None) -> None:
     """Stream a chat reply from the package OUT. With no PROMPT, hold a conversation."""

@@ -10,11 +10,11 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from mobius.components.errors import MobiusError, Problem
+from mobius.exporter.runtime import pool
 from mobius.exporter.runtime.engine import Engine, Request, Sampling, read_config, uses_cuda
 
 
@@ -59,22 +59,22 @@ def bench(packages: Sequence[Path], loads: Sequence[Load], repeats: int) -> list
 
 def _in_a_fresh_process(package: Path, loads: Sequence[Load], repeats: int) -> Report:
     """So that no package inherits another's memory or warm caches."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
         try:
-            return pool.submit(measure, package, loads, repeats).result()
+            return executor.submit(measure, package, loads, repeats).result()
         except BrokenProcessPool:
             raise MobiusError(Problem(f"The runtime crashed on {package}.", "Check the free memory.")) from None
 
 
-def measure(package: Path, loads: Sequence[Load], repeats: int, overlay: dict[str, Any] | None = None) -> Report:
+def measure(package: Path, loads: Sequence[Load], repeats: int) -> Report:
     cuda = uses_cuda(read_config(package))
     idle = gpu_memory() if cuda else 0
     start = time.perf_counter()
-    engine = Engine(package, overlay)
+    engine, room = pool.load(package)
     loaded = time.perf_counter() - start
     random, results = np.random.default_rng(0), []
     for load in loads:
-        if reason := _too_large(engine, load):
+        if reason := _too_large(engine, room, load):
             results.append(Result(load, skipped=reason))
             continue
         cold, *warm = (_time(engine, load, random) for _ in range(1 + repeats))
@@ -105,10 +105,12 @@ def _time(engine: Engine, load: Load, random: np.random.Generator) -> Timing:
     )
 
 
-def _too_large(engine: Engine, load: Load) -> str | None:
+def _too_large(engine: Engine, room: pool.Pool, load: Load) -> str | None:
     length = load.prompt_tokens + load.new_tokens
     if length > engine.max_length:
         return f"longer than {engine.max_length:,} tokens"
+    if min(load.concurrency, room.slots) * room.blocks_for(length) > room.blocks:
+        return "more than the cache holds"
     return None
 
 

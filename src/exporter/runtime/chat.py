@@ -1,11 +1,14 @@
 """`mobius run`: one reply, or a conversation on standard input."""
 
+import io
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from mobius.components.errors import Problem, Refused
 from mobius.exporter.runtime.engine import Engine, Sampling
 from mobius.exporter.runtime.text import Message, Text
 
@@ -13,6 +16,8 @@ from mobius.exporter.runtime.text import Message, Text
 def chat(package: Path, prompt: str | None, max_tokens: int, temperature: float | None) -> None:
     """A model with no chat template continues each prompt as plain text."""
     engine, text = Engine(package), Text(package)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the terminal's encoding lacks
     messages: list[Message] = []
     for content in _typed_lines() if prompt is None else [prompt]:
         messages.append({"role": "user", "content": content})
@@ -32,13 +37,21 @@ def chat(package: Path, prompt: str | None, max_tokens: int, temperature: float 
 
 
 def _typed_lines() -> Iterator[str]:
+    if sys.stdin is None:
+        return
     interactive = sys.stdin.isatty()
     if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives input() line editing; a bare terminal also cuts lines at 4 KB)
         click.echo("Type a message. Ctrl-D ends the conversation.", err=True)
     while True:
         try:
             line = input("> " if interactive else "")
         except EOFError:
             return
+        except UnicodeDecodeError:
+            raise Refused(
+                Problem(f"The input is not {sys.stdin.encoding} text.", "Convert it, or change the locale.")
+            ) from None
         if line.strip():
             yield line

@@ -99,6 +99,10 @@ def logits_checks(found: Distance, bound: Distance, tokens: int) -> Iterator[Che
     yield Check("top-1 agreement", passed, "the bound is a minimum", 1 - found.disagreement, least)
 
 
+def int4_check(found: Distance, bound: Distance) -> Check:
+    return _bounded("error beyond int4", found.error, bound.error, "relative L2, from transformers on int4 weights")
+
+
 def generation_check(tokens: Sequence[int], exact: Array, bound: Distance, has_experts: bool, where: str) -> Check:
     """`exact` has the reference's logits for each generated token, which must be the best one or nearly tie with it."""
     gaps = exact.max(-1) - exact[range(len(tokens)), tokens]

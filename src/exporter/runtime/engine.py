@@ -39,7 +39,10 @@ class Event:
 def read_config(package: Path) -> dict[str, Any]:
     if not (package / genai_config.FILE).is_file():
         raise Refused(Problem(f"{package} has no {genai_config.FILE}.", "Pass a folder that `mobius export` wrote."))
-    return read_object(package / genai_config.FILE)
+    match config := read_object(package / genai_config.FILE):
+        case {"model": {"decoder": dict(), "context_length": int(), "vocab_size": int()}}:
+            return config
+    raise Refused(Problem(f"{package / genai_config.FILE} describes no decoder.", "Export the model again."))
 
 
 def uses_cuda(config: dict[str, Any]) -> bool:
@@ -60,7 +63,9 @@ class Engine:
             self._model = og.Model(settings)
             self._engine = og.Engine(self._model)
         except RuntimeError as error:
-            fix = "A CUDA package needs an NVIDIA GPU with room for it; without one, export with --ep cpu."
+            fix = "Check that all of its files are there and whole."
+            if uses_cuda(self.config):
+                fix += " A CUDA package needs an NVIDIA GPU with room for it; without one, export with --ep cpu."
             raise MobiusError(Problem(f"GenAI could not load {package}: {error}", fix)) from None
         self._open: set[Request] = set()  # GenAI cancels a request that nothing refers to
         self._events = self._engine.create_event_buffer(1024)

@@ -16,7 +16,8 @@ from mobius.exporter.jsonfile import encode
 from mobius.exporter.runtime.engine import read_config
 from mobius.exporter.writer import DATA, weight_bytes, write_model
 
-_FLOATS = {ir_type: dtype for dtype, ir_type in IR_TYPES.items()}
+_DTYPES = {ir_type: dtype for dtype, ir_type in IR_TYPES.items()}
+_FLOATS = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16, ir.DataType.FLOAT)
 
 
 def lower_package(package: Path, folder: Path) -> None:
@@ -65,16 +66,16 @@ def _lower(graph: ir.Graph) -> ir.Model:
 
 def _interface(value: Value) -> tuple[str, list[int | str]]:
     assert value.dtype is not None and value.shape is not None
-    dtype = DType.F32 if value.dtype in _FLOATS else value.dtype.name.lower()
+    dtype = DType.F32 if value.dtype.is_floating_point() else value.dtype.name.lower()
     return dtype, [size if isinstance(size, int) else str(size.value) for size in value.shape]
 
 
 def _widen(g: Graph, name: str, tensor: ir.TensorProtocol) -> Value:
-    if tensor.dtype not in _FLOATS or not tensor.shape.rank():
+    if tensor.dtype not in _DTYPES or not tensor.shape.rank():
         return g.constant(tensor.numpy().tolist(), DType.F32 if tensor.dtype in _FLOATS else tensor.dtype.name.lower())
     shape = tuple(tensor.shape.numpy())
-    stored = Weight(name, shape, _FLOATS[tensor.dtype], lambda *tile: tensor.numpy().reshape(-1, shape[-1])[tile])
-    return g.store(name, cast(stored, DType.F32))
+    stored = Weight(name, shape, _DTYPES[tensor.dtype], lambda *tile: tensor.numpy().reshape(-1, shape[-1])[tile])
+    return g.store(name, cast(stored, DType.F32) if tensor.dtype in _FLOATS else stored)
 
 
 class _NoTensors:

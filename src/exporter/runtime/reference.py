@@ -2,45 +2,119 @@
 
 import codecs
 import json
+import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from mobius.components.dtypes import Array, DType
 from mobius.components.errors import Problem, Refused
+from mobius.components.quantize import INT_BLOCK
+from mobius.components.tensors import Weight
 from mobius.exporter.checkpoint import Checkpoint
 from mobius.exporter.jsonfile import encode
+from mobius.exporter.lora import Adapter
+from mobius.exporter.prequantized import parse_scheme
 from mobius.exporter.source import CONFIG, Source
+from mobius.exporter.tokenizer import tokenizer_source
+from mobius.exporter.weights import Weights
 from mobius.tasks import TASKS
 from mobius.tasks.positions import with_yarn
 
 _GENERATION = "generation_config.json"
 _FILES = [
-    *(_GENERATION, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja"),
 ]
 _DTYPES = {DType.F32: torch.float32, DType.F16: torch.float16, DType.BF16: torch.bfloat16}
 OTHER_SOURCE = "Pass the checkpoint that the package was exported from with --model."
 
 
+@dataclass
+class Rounding(TorchFunctionMode):
+    """What a package rounds. As a context, it rounds the inputs of products and of attention."""
+
+    dtype: DType
+    formats: Mapping[str, str]  # of the modules with fewer digits than int8
+    int8: bool = False  # the other matrices
+    cache: str | None = None
+    activations: int = 0  # how many share an int8 scale
+
+    def __bool__(self) -> bool:
+        return bool(self.formats or self.int8 or self.cache or self.activations)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and self.activations:
+            args = self._in_blocks(args[0], "int8", self.activations), *args[1:]
+        elif func is functional.scaled_dot_product_attention and self.cache:
+            q, k, v, *rest = args
+            turned = torch.hypot(k, k.roll(k.shape[-1] // 2, -1))  # RoPE can put a pair's whole length in one channel
+            args = q, _to_8_bits(k, self.cache, _ranges(turned)), _to_8_bits(v, self.cache, _ranges(v)), *rest
+        return func(*args, **(kwargs or {}))
+
+    def round_weights(self, model: Any) -> None:
+        for name, weight in model.named_parameters():
+            module = name.removeprefix("model.").rpartition(".")[0]
+            kind = self.formats.get(module, "int8" if self.int8 and not module.endswith("gate") else None)
+            if kind and weight.ndim > 1:
+                for rows in weight.view(-1, weight.shape[-1]).split(1024):
+                    rows.copy_(self._in_blocks(rows, kind))
+
+    def _in_blocks(self, x: torch.Tensor, kind: str, size: int = INT_BLOCK) -> torch.Tensor:
+        width = x.shape[-1]
+        blocks = functional.pad(x, (0, -width % size)).unfold(-1, size, size)
+        largest = blocks.abs().amax(-1, keepdim=True)
+        rounded = _to_int4(blocks, _DTYPES[self.dtype]) if kind == "int4" else _to_8_bits(blocks, kind, largest)
+        return rounded.flatten(-2)[..., :width]
+
+
+def _ranges(x: torch.Tensor) -> torch.Tensor:
+    """Of each channel of a cache, with the room that an export leaves for other texts."""
+    largest = x.abs().amax(-2, keepdim=True)
+    return 1.5 * largest.maximum(largest.median(-1, keepdim=True).values / 2)
+
+
+def _to_8_bits(x: torch.Tensor, kind: str, largest: torch.Tensor) -> torch.Tensor:
+    step = largest.float().clamp(min=1e-20) / (448 if kind == "fp8" else 127)
+    codes = (x / step).to(torch.float8_e4m3fn).float() if kind == "fp8" else (x / step).round()
+    return (codes * step).to(x.dtype)
+
+
+def _to_int4(blocks: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The very values that an export must give: a block's largest becomes code -8, and halves round up."""
+    x = blocks.to(dtype).float()
+    low, high = x.aminmax(dim=-1, keepdim=True)
+    step = (torch.where(high > -low, high, low) / -8).to(dtype).float()
+    return ((x / step + 8.5).nan_to_num().floor().clamp(0, 15) - 8) * step
+
+
 class Reference:
     """transformers is shown a copy of the settings and is handed the tensors, so it meets no code and no pickle."""
 
-    def __init__(self, source: Source, yarn: float | None, context_length: int) -> None:
+    def __init__(self, source: Source, yarn: float | None, context_length: int, adapter: Source | None = None) -> None:
         values = source.config()
-        if values.get("model_type") not in TASKS or values.get("quantization_config"):
+        if values.get("model_type") not in TASKS:
             raise Refused(Problem(f"{source.name} is not a checkpoint that mobius exports.", OTHER_SOURCE))
+        scheme = parse_scheme(values, source)
+        values = {key: value for key, value in values.items() if not re.match("quantization|compression_config", key)}
         self._source, self._checkpoint = source, Checkpoint(source)
-        source.fetch([*_FILES, *self._checkpoint.shards])
+        source.fetch([_GENERATION, *self._checkpoint.shards])
+        holders = {_GENERATION: source} | dict.fromkeys(_FILES, words := tokenizer_source(source, adapter))
+        words.fetch(_FILES)
         with tempfile.TemporaryDirectory(prefix="mobius-verify-") as name:
             folder = Path(name)
-            for file in filter(source.has, _FILES):
-                data = (source.folder / file).read_bytes().removeprefix(codecs.BOM_UTF8)
+            for file in (file for file, holder in holders.items() if holder.has(file)):
+                data = (holders[file].folder / file).read_bytes().removeprefix(codecs.BOM_UTF8)
                 (folder / file).write_bytes(json.dumps(json.loads(data)).encode() if file.endswith(".json") else data)
             self.config = _load_config(folder, values)
             if yarn:
@@ -56,31 +130,59 @@ class Reference:
         self.stops = self._ids(generation.eos_token_id)  # where generate() stops
         self.ends = self.stops | self._ids(self.config.eos_token_id) | self._ids(self.tokenizer.eos_token_id)
         self.has_experts = any(".experts." in name for name in self._checkpoint.entries)
+        tied = self.config.tie_word_embeddings
+        self._weights = Weights(self._checkpoint, scheme, Adapter(adapter) if adapter else None, tied)
+        # The steps that transformers is not left to do, and that a comparison with it therefore does not check.
+        self.own_steps = tuple(step for step, taken in (("unpacking", scheme), ("merging", adapter)) if taken)
 
     @torch.no_grad()
-    def logits(self, sequences: Sequence[Sequence[int]], rows: int, dtype: DType) -> Array:
+    def logits(
+        self, sequences: Sequence[Sequence[int]], rows: int, dtype: DType, rounding: Rounding | None = None
+    ) -> Array:
         """The last `rows` logits of each sequence in turn, computed on the CPU in `dtype` and returned as f32."""
         model = self._load(dtype)
-        found = [model(torch.tensor([x]), use_cache=False, logits_to_keep=rows).logits[0] for x in sequences]
+        if rounding:
+            rounding.round_weights(model)
+        with rounding or nullcontext():
+            found = [model(torch.tensor([x]), use_cache=False, logits_to_keep=rows).logits[0] for x in sequences]
         return torch.cat(found).float().numpy()
 
     def _ids(self, ids: Any) -> set[int]:
         """transformers gives one id, a list of them or None."""
         return {i for i in (ids if isinstance(ids, list) else [ids]) if i in range(self.config.vocab_size)}
 
-    def _load(self, dtype: DType) -> Any:
+    def _stored_tensors(self) -> dict[str, torch.Tensor]:
         entries = self._checkpoint.entries
         shards = {path: load_file(path) for path in {entry.path for entry in entries.values()}}
-        tensors = {
+        return {
             name if name.startswith("lm_head.") else f"model.{name}": shards[entry.path][entry.name]
             for name, entry in entries.items()
         }
+
+    def _made_tensors(self, family: Any, dtype: DType) -> dict[str, torch.Tensor]:
+        """Each tensor that transformers wants, unpacked and merged as for an export."""
+        with torch.device("meta"):
+            shapes = {name: tuple(x.shape) for name, x in family(self.config).state_dict().items()}
+        ledger = self._weights.open()
+        parts: dict[str, list[Weight]] = {}
+        for name, shape in shapes.items():
+            if (short := name.removeprefix("model.")) in ledger:
+                parts[name] = [ledger.take(short, shape)]
+            elif len(shape) == 3:  # transformers stacks the experts
+                scope, _, stack = short.rpartition(".")
+                kinds = stack.split("_")[:-1]
+                names = [f"{scope}.{i}.{kind}_proj.weight" for i in range(shape[0]) for kind in kinds]
+                parts[name] = [ledger.take(x, (shape[1] // len(kinds), shape[2])) for x in names]
+        ledger.close([".*"])
+        return {name: _joined(weights, dtype).view(shapes[name]) for name, weights in parts.items()}
+
+    def _load(self, dtype: DType) -> Any:
         transformers.logging.disable_progress_bar()
         family: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
         model, found = family.from_pretrained(
             None,
             config=self.config,
-            state_dict=tensors,
+            state_dict=self._made_tensors(family, dtype) if self.own_steps else self._stored_tensors(),
             dtype=_DTYPES[dtype],
             attn_implementation="sdpa",  # config.json could name a kernel to download
             experts_implementation="eager",
@@ -91,6 +193,12 @@ class Reference:
             cause = f"{self._source.name} has no tensor that fits {unset[0]}, which transformers would fill at random."
             raise Refused(Problem(cause, OTHER_SOURCE))
         return model.eval()
+
+
+def _joined(weights: list[Weight], dtype: DType) -> torch.Tensor:
+    """Vectors stay in f32, which transformers keeps for a router's bias."""
+    strips = (torch.from_numpy(strip.astype(np.float32)) for weight in weights for strip in weight.strips())
+    return torch.cat([x.to(_DTYPES[dtype]) if len(weights[0].shape) > 1 else x for x in strips])
 
 
 def _load_config(folder: Path, values: dict[str, Any]) -> Any:

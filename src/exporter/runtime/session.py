@@ -13,6 +13,7 @@ from mobius.exporter import genai_config
 from mobius.exporter.runtime.engine import read_config, uses_cuda
 
 _DTYPES = {"tensor(float)": DType.F32, "tensor(float16)": DType.F16, "tensor(bfloat16)": DType.BF16}
+_DTYPES |= {"tensor(int8)": DType.I8, "tensor(float8e4m3fn)": DType.F8}
 _DYNAMIC_BLOCK = 256  # a dynamic cache has no pages; its buffers come in multiples of this
 
 
@@ -47,6 +48,9 @@ class Session:
         self.device = "cuda" if uses_cuda(self.config) else "cpu"
         options, provider = ort.SessionOptions(), f"{self.device.upper()}ExecutionProvider"
         options.intra_op_num_threads = threads
+        for key, value in self.config["model"]["decoder"]["session_options"].items():
+            if "." in key:  # some of these choose kernels
+                options.add_session_config_entry(key, value)
         self._session = ort.InferenceSession(package / genai_config.MODEL, options, [provider], enable_fallback=False)
         if self._session.get_providers()[0] != provider:
             raise RuntimeError(f"{provider} did not start")
@@ -65,7 +69,11 @@ class Session:
         def rubbish(past: Any) -> Any:
             shape, dtype = [sizes.get(size, size) for size in past.shape], _DTYPES[past.type].numpy
             buffer = self._empty(shape, dtype)
-            buffer.update_inplace(_on_host(np.full(shape, np.nan if self.device == "cpu" else 1000, dtype)))
+            buffer.update_inplace(
+                _on_host(
+                    np.full(shape, 100 if dtype.itemsize == 1 else np.nan if self.device == "cpu" else 1000, dtype)
+                )
+            )
             return buffer
 
         owners = 1 if self.paged else len(pages)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
@@ -18,7 +18,9 @@ import numpy as np
 
 from mobius.components.dtypes import Array, DType
 from mobius.components.errors import MobiusError, Problem, Refused
+from mobius.components.linear import STORED
 from mobius.exporter import manifest
+from mobius.exporter.genai_config import MODEL
 from mobius.exporter.runtime import checks
 from mobius.exporter.runtime.engine import Engine, Sampling, read_config, uses_cuda
 from mobius.exporter.runtime.sample import PROSE
@@ -26,7 +28,7 @@ from mobius.exporter.runtime.text import Text
 from mobius.exporter.source import Source
 
 if TYPE_CHECKING:
-    from mobius.exporter.runtime.reference import Reference
+    from mobius.exporter.runtime.reference import Reference, Rounding
 
 LENGTH = 256  # about the least that a prompt has, where the context allows
 REPLY = 24  # tokens generated for each prompt
@@ -43,27 +45,33 @@ class Report:
     model: str
     revision: str | None
     dtype: str
+    quantize: str | None
+    kv_cache: str | None
+    adapter: str | None
+    unchecked: tuple[str, ...]  # "unpacking" and "merging", where mobius did that for the reference too
     ran_on: str  # "cpu", "cuda", or "lowered" for a CUDA package that ran on the CPU in standard ops
     passed: bool
     checks: tuple[checks.Check, ...]
 
 
-def verify(package: Path, model: str | None = None) -> Report:
-    """Compare `package` with `model`, or else with the source that its mobius.json names."""
+def verify(package: Path, model: str | None = None, adapter: str | None = None) -> Report:
+    """Compare `package` with `model` and `adapter`. Each defaults to the one that its mobius.json names."""
     record, config = manifest.read_manifest(package), read_config(package)
     with _reported(f"{package} is damaged", _EXPORT_AGAIN):
         if missing := [name for name in record["files"] if not (package / name).is_file()]:
             raise Refused(Problem(f"{package} lacks {', '.join(missing)}.", "Copy the whole folder, or export again."))
-        options, recorded = record["options"], (record["source"]["model"], record["source"]["revision"])
+        options, recorded = record["options"], record["source"]
         dtype, yarn, context_length = DType(options["dtype"]), options["yarn"], options["context_length"]
+        quantize, kv_cache, merged = options["quantize"], options["kv_cache"], record["adapter"]
         eos, vocabulary = set(np.ravel(config["model"]["eos_token_id"]).tolist()), config["model"]["vocab_size"]
     _require_extras()
 
     with _reported("transformers could not read the source", "Check that it loads there, or pass --model."):
-        source = _recorded_source(*recorded) if model is None else Source.locate(model)
+        source = _locate(model, recorded, "source", "--model")
+        lora = _locate(adapter, merged, "adapter", "--adapter") if adapter or merged else None
         from mobius.exporter.runtime.reference import OTHER_SOURCE, Reference
 
-        reference = Reference(source, yarn, context_length)
+        reference = Reference(source, yarn, context_length, lora)
     if vocabulary != reference.config.vocab_size:
         cause = f"The package has {vocabulary:,} logits, and {source.name} has {reference.config.vocab_size:,}."
         raise MobiusError(Problem(cause, OTHER_SOURCE))
@@ -73,9 +81,11 @@ def verify(package: Path, model: str | None = None) -> Report:
         with _runnable(package, uses_cuda(config)) as (folder, ran_on):
             run = _run_package(folder, config, reference)
     with _reported("transformers could not run the source", "Check that there is memory for its weights in f32."):
-        found += _compare(run, reference, dtype, eos)
+        rounding = _rounding(package, dtype, quantize not in (None, STORED), kv_cache, ran_on)
+        found += _compare(run, reference, rounding, eos)
     passed = all(check.passed for check in found)
-    return Report(str(package), source.name, source.commit, str(dtype), ran_on, passed, tuple(found))
+    made = str(dtype), quantize, kv_cache, lora.name if lora else None
+    return Report(str(package), source.name, source.commit, *made, reference.own_steps, ran_on, passed, tuple(found))
 
 
 def _text_checks(package: Path, reference: Reference) -> list[checks.Check]:
@@ -149,11 +159,11 @@ def _graph_logits(folder: Path, inputs: list[list[int]], prompt_lengths: list[in
     return np.stack([row for rows in kept for row in rows])
 
 
-def _compare(run: _Run, reference: Reference, dtype: DType, eos: set[int]) -> list[checks.Check]:
+def _compare(run: _Run, reference: Reference, rounding: Rounding, eos: set[int]) -> list[checks.Check]:
     experts = reference.has_experts
-    dtype = checks.yardstick(dtype, experts)
+    dtype = checks.yardstick(rounding.dtype, experts)
     exact = reference.logits(run.inputs, ROWS, DType.F32)
-    rounded = exact if dtype is DType.F32 else reference.logits(run.inputs, ROWS, dtype)
+    rounded = reference.logits(run.inputs, ROWS, dtype, rounding) if rounding or dtype is not DType.F32 else exact
     noise = checks.distance(rounded, exact, experts)
     if not np.isfinite(astuple(noise)).all():
         fix = "Export with --dtype bf16, or f32 on CPU." if dtype is DType.F16 else "Check the source's weights."
@@ -164,16 +174,40 @@ def _compare(run: _Run, reference: Reference, dtype: DType, eos: set[int]) -> li
     choices = np.concatenate([exact[end - len(reply) : end] for end, reply in zip(ends, run.replies, strict=True)])
     choices[:, sorted(eos & reference.ends)] = -np.inf  # the Engine was told not to stop
     tokens = [token for reply in run.replies for token in reply]
-    return [
-        *checks.logits_checks(checks.distance(run.logits, exact, experts), bound, len(exact)),
-        checks.generation_check(tokens, choices, bound, experts, run.where),
-    ]
+    found = [*checks.logits_checks(checks.distance(run.logits, exact, experts), bound, len(exact))]
+    if "int4" in rounding.formats.values():  # whose noise would hide most faults, so also compare without it
+        int4 = reference.logits(run.inputs, ROWS, DType.F32, replace(rounding, int8=False, cache=None, activations=0))
+        rest = checks.bounds(checks.distance(rounded, int4, experts), len(exact))
+        found.append(checks.int4_check(checks.distance(run.logits, int4, experts), rest))
+    return [*found, checks.generation_check(tokens, choices, bound, experts, run.where)]
 
 
-def _recorded_source(name: str, revision: str | None) -> Source:
-    if revision is None and not Path(name).is_dir():
-        raise Refused(Problem(f"The package's source, {name}, is gone.", "Say where it is now with --model."))
-    return Source.locate(name, revision)
+def _rounding(package: Path, dtype: DType, rounds_weights: bool, cache: str | None, ran_on: str) -> Rounding:
+    """The graph gives each module's format, under names like `layers.0.mlp.gate_proj+up_proj.MatMulNBits_7`."""
+    import onnx_ir as ir
+
+    from mobius.exporter.runtime.reference import Rounding
+
+    formats: dict[str, str] = {}
+    activations = 0
+    for node in ir.load(package / MODEL).graph:
+        settings = {name: attribute.value for name, attribute in node.attributes.items()}
+        fp8 = "Fp8" in node.op_type or settings.get("quant_type") == "fp8"
+        if rounds_weights and (fp8 or settings.get("bits", settings.get("expert_weight_bits")) == 4):
+            *scope, modules, _ = str(node.name).split(".")
+            formats |= {".".join([*scope, module]): "fp8" if fp8 else "int4" for module in modules.split("+")}
+        if "accuracy_level" in settings or (node.op_type == "QMoE" and not fp8 and ran_on != "cuda"):
+            activations = max(activations, settings["block_size"])  # these CPU kernels multiply in int8
+    return Rounding(dtype, formats, rounds_weights, cache, activations)
+
+
+def _locate(given: str | None, recorded: dict[str, Any], what: str, option: str) -> Source:
+    if given:
+        return Source.locate(given)
+    if recorded["revision"] is None and not Path(recorded["model"]).is_dir():
+        cause = f"The package's {what}, {recorded['model']}, is gone."
+        raise Refused(Problem(cause, f"Say where it is now with {option}."))
+    return Source.locate(recorded["model"], recorded["revision"])
 
 
 def _require_extras() -> None:

@@ -1,11 +1,11 @@
-"""Runs the shapes of decode steps once, before any client waits for them.
+"""Runs the shapes of steps once, before any client waits for them.
 
 On CUDA a new batch size stalls for about 70 ms, and the first 64 pairs of batch size and block-table width that the
 Engine sees are the only ones that ever get a CUDA graph. Widths are 8, 16, 32... blocks, set by the longest request.
 """
 
 from mobius.exporter.runtime.engine import Engine, Sampling
-from mobius.exporter.server.scheduler import Pool
+from mobius.exporter.runtime.pool import Pool
 
 LONGEST_PROMPT = 32769
 STEPS = 3  # a shape is run, then captured, then replayed
@@ -40,3 +40,10 @@ def warm_up(engine: Engine, shapes: list[tuple[int, int]]) -> None:
         for request in requests:
             engine.close(request)
     engine.generate([[0]], Sampling(2, 2, temperature=1, top_k=2, top_p=0.9))
+
+
+def warm_prefill(engine: Engine) -> None:
+    """The MoE and integer kernels spend seconds timing their variants at the first step of each new size."""
+    longest = min(engine.capabilities.max_scheduled_tokens, engine.max_length - 1)
+    for bits in range(1, longest.bit_length() + 1):
+        engine.generate([[bits] * min(1 << bits, longest)], Sampling(1, temperature=0))

@@ -15,8 +15,9 @@ from typing import Any, TextIO
 
 from mobius.components.errors import MobiusError, Problem
 from mobius.exporter.runtime.engine import Sampling, uses_cuda
+from mobius.exporter.runtime.pool import load
 from mobius.exporter.server import warmup
-from mobius.exporter.server.scheduler import Job, Scheduler, load
+from mobius.exporter.server.scheduler import Job, Scheduler
 
 
 def main(package: Path) -> None:
@@ -49,6 +50,8 @@ def _work(package: Path, inbox: SimpleQueue[Any], out: TextIO) -> None:
     engine, pool = load(package)
     cuda = uses_cuda(engine.config) and "engine" in engine.config
     warmup.warm_up(engine, warmup.shapes(pool, engine.max_length) if cuda else [])
+    if cuda:
+        warmup.warm_prefill(engine)
     out.write(json.dumps({"max_length": engine.max_length, **asdict(pool)}) + "\n")
     scheduler = Scheduler(engine, pool)
     while True:

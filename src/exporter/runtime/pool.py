@@ -1,0 +1,33 @@
+"""How many requests, and how many tokens, an Engine can hold at once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mobius.exporter.runtime.engine import Engine, read_config
+
+
+@dataclass(frozen=True)
+class Pool:
+    slots: int
+    blocks: int
+    block_size: int
+
+    def blocks_for(self, tokens: int) -> int:
+        """A request's last token is never cached."""
+        return -(-(tokens - 1) // self.block_size)
+
+
+def load(package: Path) -> tuple[Engine, Pool]:
+    config = read_config(package)
+    if "dynamic_batching" not in config.get("engine", {}):
+        # A static batch admits nobody until all of it has finished, and pads its shorter prompts.
+        engine = Engine(package)
+        return engine, Pool(1, -(-engine.max_length // 256), 256)
+    batching = config["engine"]["dynamic_batching"]
+    size, context = batching.get("block_size", 256), config["model"]["context_length"]
+    # The Engine reveals its pool only as min(context, pool tokens + 1), so it is told of a context that a full batch
+    # would fill. Engine.submit still holds each request to the true one.
+    wide = max(context, min((context + size) * batching.get("max_batch_size", 16), 1 << 24))
+    engine = Engine(package, {"model": {"context_length": wide}})
+    known = engine.capabilities
+    return engine, Pool(known.configured_max_batch_size, -(-(known.max_request_length - 1) // size), size)
