@@ -1,8 +1,8 @@
-"""mobius beside GenAI's model builder: the same random checkpoint, paged, in f16, on one GPU in one run.
+"""mobius beside GenAI's model builder: the same random checkpoint, paged, on one GPU in one run.
 
-    python benchmarks/against_builder.py qwen3-0.6b /dev/shm/work
+    python benchmarks/against_builder.py qwen3-0.6b /dev/shm/work [PACKAGE ...]
 
-Needs the cuda and verify extras.
+A PACKAGE is a name in EXPORTS, and the first is compared with the others. Needs the cuda and verify extras.
 """
 
 import os
@@ -14,38 +14,56 @@ from pathlib import Path
 from mobius.exporter.cli.bench import describe
 from mobius.exporter.runtime.bench import Load, bench
 
+OURS = [sys.executable, "-c", "from mobius.exporter.cli import main; main()", "export", "checkpoint", "{out}"]
+OURS += ["--features", "paged-attention", "--dtype", "f16"]
+BUILDER = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", "checkpoint", "-o", "{out}", "-e", "cuda"]
+PAGED = ["-c", "{out}-cache", "--extra_options", "use_paged_attention=true"]
 TUNED = ["prune_lm_head=true", "enable_cuda_graph=true", "fuse_mlp_gate_up=true", "max_scheduled_tokens=8192"]
+EXPORTS = {
+    "mobius": OURS,
+    "builder-default": [*BUILDER, "-p", "fp16", *PAGED],
+    "builder-tuned": [*BUILDER, "-p", "fp16", *PAGED, *TUNED],
+    "mobius-int4": [*OURS, "--quantize", "int4"],
+    # At its default share of the GPU, the builder's int4 package of an 8B model does not start.
+    "builder-int4-tuned": [
+        *BUILDER,
+        "-p",
+        "int4",
+        *PAGED,
+        *TUNED,
+        "gpu_utilization_factor=0.4",
+        "enable_cuda_fpa_intb_gemm=true",
+    ],
+}
 LOADS = [Load(1, 512, 128), Load(16, 512, 128), Load(128, 512, 128)]
 
 
-def commands(checkpoint):
-    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", checkpoint, "-p", "fp16", "-e", "cuda"]
-    paged = ["-c", "cache", "--extra_options", "use_paged_attention=true"]
-    ours = [sys.executable, "-c", "from mobius.exporter.cli import main; main()", "export", checkpoint]
-    return {
-        "mobius": [*ours, "mobius", "--features", "paged-attention", "--dtype", "f16"],
-        "builder-default": [*builder, "-o", "builder-default", *paged],
-        "builder-tuned": [*builder, "-o", "builder-tuned", *paged, *TUNED],
-    }
+def export(name):
+    start = time.perf_counter()
+    with Path(f"{name}.log").open("w") as log:
+        process = subprocess.Popen([part.format(out=name) for part in EXPORTS[name]], stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"The export failed; see {log.name}.")
+    print(f"{name}: exported in {time.perf_counter() - start:.2f} s, at {usage.ru_maxrss / 1024:,.0f} MiB", flush=True)
 
 
-def main(geometry, folder):
-    generator = Path(__file__).resolve().with_name("random_models.py")
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    os.chdir(folder)
-    subprocess.run([sys.executable, generator, geometry, "checkpoint"], check=True)
-    exports = commands("checkpoint")
-    for name, command in exports.items():
-        start = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-        if status:
-            sys.exit(f"The {name} export failed.")
-        print(f"{name}: exported in {time.perf_counter() - start:.2f} s, at {usage.ru_maxrss / 1024:,.0f} MiB")
-    ours, *peers = reports = bench(list(map(Path, exports)), LOADS, repeats=1)
+def compare(names, loads=LOADS):
+    ours, *peers = reports = bench(list(map(Path, names)), loads, repeats=1)
     print(describe(reports))
     for peer in peers:
         ratio = peer.results[0].warm.per_token_ms / ours.results[0].warm.per_token_ms
         print(f"The decode step at batch 1 is {ratio:.2f} times as fast as {peer.package}'s.")
+
+
+def main(geometry, folder, *names):
+    generator, names = Path(__file__).resolve().with_name("random_models.py"), names or list(EXPORTS)[:3]
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+    subprocess.run([sys.executable, generator, geometry, "checkpoint"], check=True)
+    for name in names:
+        export(name)
+    compare(names)
 
 
 if __name__ == "__main__":
