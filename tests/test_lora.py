@@ -245,8 +245,16 @@ def test_the_command_takes_a_hub_id_and_needs_neither_peft_nor_torch(case, plain
 
 
 def test_a_tokenizer_saved_with_the_adapter_is_the_one_exported(case, adapter, tmp_path):
+    (adapter / "chat_template.jinja").touch()
+    with pytest.raises(mobius.Refused, match="not the tokenizer"):
+        mobius.export(case(TIED), tmp_path / "out", adapter=adapter, **CPU)
     save_tokenizer(adapter)
     (adapter / "chat_template.jinja").write_text("Q: {{ messages[-1].content }} A:")
     mobius.export(case(TIED), tmp_path / "out", adapter=adapter, **CPU)
     assert Text(tmp_path / "out").render_chat([{"role": "user", "content": "Hi"}]) == "Q: Hi A:"
     assert verify(tmp_path / "out").passed
+
+
+def test_an_empty_name_is_not_taken_for_no_adapter(case, tmp_path):
+    with pytest.raises(mobius.MobiusError, match="There is no folder"):
+        mobius.export(case(TIED), tmp_path, adapter="")

@@ -103,6 +103,16 @@ def test_a_shape_that_no_kernel_takes_stays_wide(tmp_path):
     assert worst(lowered(source, tmp_path, features=PAGED, quantize="int4"), source, "bf16") < LOWERED_BOUND
 
 
+def test_what_stays_wide_is_reported(tmp_path):
+    source = make_checkpoint(tmp_path / "some", **QWEN3, intermediate_size=200)
+    assert "not quantized" in mobius.export(source, tmp_path / "out", quantize="int4", dry_run=True).notes[0]
+    source = make_checkpoint(
+        tmp_path / "none", "qwen3", head_dim=16, num_attention_heads=2, hidden_size=96, intermediate_size=160
+    )
+    with pytest.raises(mobius.Refused, match="No matrix can be int4"):
+        mobius.export(source, tmp_path / "out", quantize="int4")
+
+
 def test_a_nan_is_not_quantized_away(case, tmp_path):
     source = shutil.copytree(case("qwen3-64"), tmp_path / "source")
     edit_tensors(source, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][3, 5].fill_(float("nan")))
@@ -157,6 +167,16 @@ def test_large_key_biases_do_not_swamp_a_narrow_cache(biased, kind, tmp_path):
     assert all(path.is_file() for path in (tmp_path / "cuda").iterdir())
 
 
+@pytest.mark.parametrize("template", ["", "{{ raise_exception('Start with a system message.') }}"])
+def test_calibration_needs_no_chat(case, template, tmp_path):
+    source = shutil.copytree(case("qwen3-64"), tmp_path / "source")
+    (source / "chat_template.jinja").write_text(template)
+    ours, theirs = cache_errors(
+        tmp_path / "cuda", source, "int8", lowered(source, tmp_path, features=PAGED, kv_cache="int8")
+    )
+    assert ours <= 1.25 * theirs < 0.05
+
+
 def test_a_narrow_cache_is_half_the_size_and_says_when_it_is_slow(tmp_path):
     for heads, slow in ((4, True), (8, False)):
         source = make_checkpoint(tmp_path / f"{heads}", **QWEN3, num_attention_heads=heads)
@@ -182,6 +202,13 @@ def test_quality_on_a_real_model(smollm2, prose, options, kl, megabytes, tmp_pat
     assert quality.measure(quality.our_logits(tmp_path, prose[0]), *prose)[0] <= kl
     assert (tmp_path / "model.onnx.data").stat().st_size <= megabytes * 1e6
     assert len(Engine(tmp_path).generate([prose[0][0][:20]], Sampling(4, 4))[0]) == 4
+
+
+@pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"kv_cache": "int8"}, {"kv_cache": "fp8"}], ids=str)
+def test_perplexity_on_a_real_model_rises_by_at_most_2_percent(smollm2, prose, options, tmp_path):
+    package = lowered(smollm2, tmp_path, features=PAGED, **options)
+    assert quality.measure(quality.our_logits(package, prose[0]), *prose)[1] <= 1.02
+    shutil.rmtree(tmp_path)
 
 
 @pytest.mark.cuda

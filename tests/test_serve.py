@@ -186,6 +186,14 @@ def test_sampling_options_take_effect(server, expected):
     assert text(repetition_penalty=0.5) == expected([1, 2, 3], 24, repetition_penalty=0.5) != greedy
 
 
+def test_lifting_top_k_keeps_top_p(server):
+    def first_tokens(top_k):
+        options = {"max_tokens": 1, "temperature": 1, "top_p": 0.1, "top_k": top_k}
+        return {complete(server, seed=seed, **options).choices[0].text for seed in range(60)}
+
+    assert first_tokens(0) == first_tokens(-1) == first_tokens(320)
+
+
 def test_a_seed_holds_across_the_stretches_of_an_open_ended_reply(server):
     first, second = (complete(server, [1] * 200, max_tokens=None, temperature=1, seed=2**64 - 1) for _ in range(2))
     assert first.choices == second.choices
@@ -219,6 +227,8 @@ def schema(**values):
         (schema(type="array", uniqueItems=True), "uniqueItems"),
         (schema(type="array", maxItems=10_001), "maxItems"),
         (schema(enum=["日本語"]), "ASCII"),
+        (schema(const={"title": "café"}), "ASCII"),
+        (schema(type="string", pattern=r"^\u6f22$"), "ASCII"),
         (schema(**{"$ref": "#"}), "no way to finish"),
     ],
 )

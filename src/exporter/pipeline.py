@@ -47,7 +47,7 @@ def export(
     sizes = context_length, block_size, max_batch_size, yarn, gpu_memory
     options = Options(names, ep.lower(), dtype.lower(), runtime, *sizes, quantize, kv_cache)
     try:
-        source, lora = Source.locate(model, revision, progress), Source.locate(adapter) if adapter else None
+        source, lora = Source.locate(model, revision, progress), None if adapter is None else Source.locate(adapter)
         destination = Path(os.path.realpath(os.path.expanduser(out)))  # noqa: PTH111 (pathlib raises for odd paths)
         return _export(Plan.make(source, lora, destination, options), destination, dry_run, progress)
     except OSError as error:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from mobius.components.cache import Cache, Narrowing
 from mobius.components.dtypes import Array
-from mobius.components.errors import Refused
+from mobius.components.errors import Problem, Refused
+from mobius.components.linear import STORED
 from mobius.exporter import genai_config, manifest
 from mobius.exporter.checkpoint import Checkpoint
 from mobius.exporter.generation import Generation, parse_generation
@@ -90,6 +91,9 @@ class Plan:
         # Only a prediction layer has this tensor. Any other layer past the last means that config.json is wrong.
         ledger.close([f"{re.escape(layer)}.*" for layer in extra if f"{layer}eh_proj.weight" in ledger])
         graph = g.finish()
+        if target.quantize not in (None, STORED) and not any(x.endswith(".codes") for x in graph.graph.initializers):
+            cause = f"No matrix can be {target.quantize}: the kernels need a multiple of 64 inputs."
+            raise Refused(Problem(cause, "Drop --quantize."))
 
         sizes = [x.const_value.nbytes for x in graph.graph.initializers.values() if x.const_value is not None]
         memory = fit(target.gpu_memory, sizes, config, target, cache) if target.gpu_memory else None

@@ -87,8 +87,8 @@ def _notes(plan: Plan, package: Package) -> Iterator[str]:
             f"With {group} query heads for each K/V head, of size {heads.size}, an 8-bit cache misses the fast CUDA "
             "kernel. It halves the cache, but decoding can be several times slower."
         )
-    if plan.weights.scheme and target.quantize and (wide := _wide_share(package)) > 0.5:
-        yield f"No kernel takes some of the quantized matrices, so {wide:.0%} of the layers' bytes are wide."
+    if target.quantize and (wide := _wide_share(package)) > 0.25:
+        yield f"{wide:.0%} of the layers' bytes are not quantized: no kernel takes those shapes or formats."
 
 
 def _wide_share(package: Package) -> float:

@@ -32,6 +32,9 @@ class TokenizerFiles:
 
 def tokenizer_source(model: Source, adapter: Source | None) -> Source:
     """A fine-tune that saved a tokenizer was trained with that one, and perhaps with a chat template of its own."""
+    if adapter and adapter.has("chat_template.jinja") and not adapter.has(CONFIG):
+        cause = f"{adapter.name} has a chat template, but not the tokenizer that it goes with."
+        raise Refused(Problem(cause, "Save the whole tokenizer there, or remove the template to get the model's."))
     return adapter if adapter and adapter.has(CONFIG) else model
 
 

@@ -1,8 +1,10 @@
 """`mobius bench`: latency, throughput and memory of any GenAI package, through the Engine."""
 
 import multiprocessing
+import os
 import statistics
 import sys
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -59,11 +61,22 @@ def bench(packages: Sequence[Path], loads: Sequence[Load], repeats: int) -> list
 
 def _in_a_fresh_process(package: Path, loads: Sequence[Load], repeats: int) -> Report:
     """So that no package inherits another's memory or warm caches."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent) as executor:
         try:
             return executor.submit(measure, package, loads, repeats).result()
         except BrokenProcessPool:
             raise MobiusError(Problem(f"The runtime crashed on {package}.", "Check the free memory.")) from None
+
+
+def _end_with_parent() -> None:
+    """Otherwise a killed `bench` would leave its worker holding the GPU."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def measure(package: Path, loads: Sequence[Load], repeats: int) -> Report:

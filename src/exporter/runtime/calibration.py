@@ -1,10 +1,12 @@
 """The range of each channel of the cache, measured by running the model on a built-in text."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from mobius.components.dtypes import Array
+from mobius.components.errors import Refused
 from mobius.components.rope import Rope
 from mobius.exporter.runtime.sample import CHATS, PROSE, SNIPPETS
 from mobius.exporter.runtime.session import Session, shuffled_pages
@@ -16,8 +18,9 @@ def measure_ranges(package: Path, rope: Rope) -> list[Array]:
     text, session = Text(package), Session(package)
     # Each text starts a sequence, since a sequence's first token has keys and values like no other.
     sequences = [text.encode(snippet) for snippet in SNIPPETS]
-    if text.has_template:
-        sequences += [text.encode_chat([{"role": "user", "content": PROSE}]), text.encode_chat(CHATS[1])]
+    for chat in ([{"role": "user", "content": PROSE}], CHATS[1]):
+        with suppress(Refused):  # there is no template, or it takes no such chat
+            sequences.append(text.encode_chat(chat))
     sequences = [tokens[: min(session.config["model"]["context_length"], 512)] for tokens in sequences]
     session.allocate(shuffled_pages(list(map(len, sequences)), session.block_size))
     for index, tokens in enumerate(sequences):

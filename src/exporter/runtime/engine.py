@@ -90,6 +90,8 @@ class Engine:
         for name, value in asdict(sampling).items():
             if value is not None and name != "json_schema":
                 getattr(options, f"set_{name}")(value)
+        if sampling.top_k == 0:  # which means no limit, but makes GenAI sample from outside top_p
+            options.set_top_k(self.config["model"]["vocab_size"])
         if sampling.temperature is not None:
             options.set_do_sample(sampling.temperature > 0)
         try:

@@ -68,7 +68,7 @@ def verify(package: Path, model: str | None = None, adapter: str | None = None) 
 
     with _reported("transformers could not read the source", "Check that it loads there, or pass --model."):
         source = _locate(model, recorded, "source", "--model")
-        lora = _locate(adapter, merged, "adapter", "--adapter") if adapter or merged else None
+        lora = _locate(adapter, merged, "adapter", "--adapter") if adapter is not None or merged else None
         from mobius.exporter.runtime.reference import OTHER_SOURCE, Reference
 
         reference = Reference(source, yarn, context_length, lora)
@@ -202,7 +202,7 @@ def _rounding(package: Path, dtype: DType, rounds_weights: bool, cache: str | No
 
 
 def _locate(given: str | None, recorded: dict[str, Any], what: str, option: str) -> Source:
-    if given:
+    if given is not None:
         return Source.locate(given)
     if recorded["revision"] is None and not Path(recorded["model"]).is_dir():
         cause = f"The package's {what}, {recorded['model']}, is gone."

@@ -1,6 +1,7 @@
 """From a request's body to what the Engine is asked for. What cannot be honoured is a 400."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from mobius.exporter.server.errors import ApiError
 from mobius.exporter.server.parsing import CALL, THINK, Fields
 
 MAX_ITEMS = 10_000
+_WIDE_ESCAPE = re.compile(r"\\(u(?!00[0-7])|U|x(?![0-7]))")  # in a pattern, of a character past ASCII
 RESERVED = {"self", "messages", "tools", "add_generation_prompt"}
 
 
@@ -131,8 +133,11 @@ def _schema(wanted: Format) -> str | None:
     entries = list(_entries(schema))
     items = sum(abs(value) for key, value in entries if key in ("minItems", "maxItems") and type(value) in (int, float))
     _need(items <= MAX_ITEMS, f"A schema's minItems and maxItems may add up to {MAX_ITEMS:,}.")
-    fixed = (f"{key}{value}" for key, value in entries if key not in ("description", "title", "default", "examples"))
-    _need(all(map(str.isascii, fixed)), "A schema's property names, enums, constants and patterns must be ASCII.")
+    fixed = "".join(
+        f"{key}{value}" for key, value in entries if key not in ("description", "title", "default", "examples")
+    )
+    escapes = any(key == "pattern" and _WIDE_ESCAPE.search(str(value)) for key, value in entries)
+    _need(fixed.isascii() and not escapes, "A schema's property names, enums, constants and patterns must be ASCII.")
     # Given free whitespace, a model may write nothing else.
     layout = {"whitespace_flexible": False, "key_separator": ": ", "item_separator": ", "}
     return json.dumps({**schema, "x-guidance": layout}, ensure_ascii=False)
@@ -143,7 +148,7 @@ def _entries(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(node, dict):
         for name, value in node.items():
             yield name, None
-            yield from _entries(value, name)
+            yield from _entries(value, key if key in ("const", "enum") else name)  # a literal's keys are not keywords
     elif isinstance(node, list):
         for value in node:
             yield from _entries(value, key)
