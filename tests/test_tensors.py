@@ -1,5 +1,6 @@
 """The casts against torch, and the lazy transforms against numpy."""
 
+import io
 from unittest import mock
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from mobius import MobiusError
 from mobius.components import tensors
 from mobius.components.dtypes import DType, all_finite, bits, convert
+from mobius.components.initializer import StreamedTensor
 from mobius.components.tensors import Weight, cast, concatenate, equal, transpose
 
 TORCH = {DType.BF16: torch.bfloat16, DType.F16: torch.float16, DType.F32: torch.float32}
@@ -105,6 +107,8 @@ def test_cast_concatenate_and_transpose(parts, columns, target, strip, tile, tur
     with mock.patch.multiple(tensors, STRIP_BYTES=max(strip, least), TILE_BYTES=max(tile, least)):
         assert lazy.shape == expected.shape
         assert np.array_equal(bits(whole(lazy)), bits(expected))
+        StreamedTensor(lazy, "w").tofile(file := io.BytesIO())
+        assert file.getvalue() == expected.tobytes()
 
 
 @seeded
@@ -126,3 +130,13 @@ def test_equal_sees_any_one_difference(rows, columns, dtype, tile, place):
         assert equal(weight(values, dtype), weight(other, dtype))
         bits(other).flat[place % other.size] ^= 1
         assert not equal(weight(values, dtype), weight(other, dtype))
+
+
+def test_a_tall_matrix_is_transposed_in_one_pass():
+    values, read = random(0, (1003, 16), DType.F16), []
+    source = Weight("head", values.shape, DType.F16, lambda *tile: read.append(values[tile].shape) or values[tile])
+    with mock.patch.object(tensors, "STRIP_BYTES", 1000):
+        (file := io.BytesIO()).write(b"before")
+        StreamedTensor(transpose(source), "head").tofile(file)
+    assert file.getvalue() == b"before" + values.T.tobytes()
+    assert (sum(rows for rows, _ in read), {columns for _, columns in read}) == (1003, {16})

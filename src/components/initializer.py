@@ -22,10 +22,11 @@ class StreamedTensor(ir.LazyTensor):
         return ir.Tensor(np.concatenate(list(self._weight.strips())).reshape(self.shape.numpy()))
 
     def tofile(self, file: IO[bytes]) -> None:
-        written = 0
-        for strip in self._weight.strips():
-            written += file.write(np.ascontiguousarray(bits(strip)).data)
-            del strip  # before the next one is made
+        origin, written = file.tell(), 0
+        for start, values in self._weight.runs():
+            file.seek(origin + start * values.itemsize)
+            written += file.write(np.ascontiguousarray(bits(values)).data)
+            del values  # before the next strip is made
         # ir.save does not count, and a short tensor would load and run, padded with zeros.
         if written != self.nbytes:
             raise RuntimeError(f"{self.name} gave {written} bytes instead of {self.nbytes}")

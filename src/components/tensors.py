@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 TILE_BYTES = 1 << 20  # read at once, so that checks, casts and copies work in the CPU's cache
 STRIP_BYTES = 16 << 20  # of a transposed weight, each strip of which takes a pass over the whole source
+_MAX_PASSES = 16
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,23 @@ class Weight:
 
     def strips(self) -> Iterator[Array]:
         """All the values in order, a few whole rows at a time."""
+        return (self.read(rows, slice(0, self.columns)) for rows in self._row_spans())
+
+    def runs(self) -> Iterator[tuple[int, Array]]:
+        """All the values, in runs that each come with the index of their first one."""
+        size = self.rows * self.columns * self.dtype.itemsize
+        if self.transposed and self.columns > self.rows and size > _MAX_PASSES * STRIP_BYTES:
+            # A head would take a hundred passes over its source. One pass, with short scattered writes, is faster.
+            for columns in spans(slice(0, self.columns), STRIP_BYTES // (self.rows * self.dtype.itemsize)):
+                starts = range(columns.start, self.rows * self.columns, self.columns)
+                yield from zip(starts, self.read(slice(0, self.rows), columns), strict=True)
+        else:
+            for rows in self._row_spans():
+                yield rows.start * self.columns, self.read(rows, slice(0, self.columns))
+
+    def _row_spans(self) -> Iterator[slice]:
         size = STRIP_BYTES if self.transposed else 2 * TILE_BYTES
-        for rows in spans(slice(0, self.rows), size // (self.columns * self.dtype.itemsize)):
-            yield self.read(rows, slice(0, self.columns))
+        return spans(slice(0, self.rows), size // (self.columns * self.dtype.itemsize))
 
 
 def spans(whole: slice, step: int) -> Iterator[slice]:
@@ -67,7 +82,8 @@ def _empty(rows: slice, columns: slice, dtype: DType) -> Array:
 def _tiles(weight: Weight, rows: slice, columns: slice) -> Iterator[tuple[slice, Array]]:
     """A region in pieces of whole rows, each with its place in the region."""
     step = TILE_BYTES // (_length(columns) * weight.dtype.itemsize)
-    for piece in spans(rows, min(max(step, 128), 512)):
+    mapped = STRIP_BYTES // 2 // (weight.columns * weight.dtype.itemsize)  # reading a piece maps its whole rows
+    for piece in spans(rows, max(min(step, mapped, 512), 64)):
         yield _shift(piece, -rows.start), weight.read(piece, columns)
 
 
