@@ -111,6 +111,7 @@ def test_what_stays_wide_is_reported(tmp_path):
     )
     with pytest.raises(mobius.Refused, match="No matrix can be int4"):
         mobius.export(source, tmp_path / "out", quantize="int4")
+    assert mobius.export(source, tmp_path / "out", features=PAGED, kv_cache="int8").kv_cache == "int8"
 
 
 def test_a_nan_is_not_quantized_away(case, tmp_path):

@@ -90,10 +90,9 @@ class Experts:
         if self.shared is None:
             return y
         if self.shared_gate:
-            gate = g.op.Sigmoid(
-                project(g["shared_expert_gate"], x, g.weight("shared_expert_gate.weight", 1, self.hidden))
-            )
-            return g.contrib.GatedAdd(y, self.shared.emit(g["shared_expert"], x), gate)
+            gate = g["shared_expert_gate"]
+            share = g.op.Sigmoid(project(gate, x, gate.weight("weight", 1, self.hidden)))
+            return g.contrib.GatedAdd(y, self.shared.emit(g["shared_expert"], x), share)
         return g.op.Add(y, self.shared.emit(g["shared_experts"], x))
 
     def _weights(self, g: Graph) -> list[Expert]:

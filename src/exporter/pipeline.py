@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from mobius.components.dtypes import Array, DType
-from mobius.components.errors import MobiusError, Problem, refuse_any
+from mobius.components.errors import MobiusError, Problem, Refused, refuse_any
 from mobius.exporter.options import Options
 from mobius.exporter.plan import Package, Plan
 from mobius.exporter.publish import staged
@@ -47,7 +47,8 @@ def export(
     sizes = context_length, block_size, max_batch_size, yarn, gpu_memory
     options = Options(names, ep.lower(), dtype.lower(), runtime, *sizes, quantize, kv_cache)
     try:
-        source, lora = Source.locate(model, revision, progress), None if adapter is None else Source.locate(adapter)
+        source = Source.locate(model, revision, progress)
+        lora = None if adapter is None else Source.locate(adapter)
         destination = Path(os.path.realpath(os.path.expanduser(out)))  # noqa: PTH111 (pathlib raises for odd paths)
         return _export(Plan.make(source, lora, destination, options), destination, dry_run, progress)
     except OSError as error:
@@ -59,15 +60,16 @@ def _wrong_types(arguments: dict[str, Any]) -> Iterator[Problem]:
     for name, value in arguments.items():
         hint = export.__annotations__[name]
         kinds = tuple(get_origin(kind) or kind for kind in get_args(hint) or [hint])
-        fits = isinstance(value, (*kinds, int) if float in kinds else kinds) and isinstance(value, bool) == (
-            hint is bool
-        )
-        if not fits or "\0" in str(value):
+        fits = isinstance(value, (*kinds, int) if float in kinds else kinds)
+        if not fits or (isinstance(value, bool) and hint is not bool) or "\0" in str(value):
             yield Problem(f"{name} cannot be {value!r:.80}.", f"Pass {' or '.join(x.__name__ for x in kinds)}.")
 
 
 def _export(plan: Plan, out: Path, dry_run: bool, progress: bool) -> Summary:
     package = plan.build()
+    if plan.target.quantize and not (package.quantized or plan.weights.scheme):
+        cause = f"No matrix can be {plan.target.quantize}: the kernels need a multiple of 64 inputs."
+        raise Refused(Problem(cause, "Drop --quantize."))
     if dry_run:
         return summarize(plan, package, out, None)
     plan.source.fetch(plan.weights.checkpoint.shards)

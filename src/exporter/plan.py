@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mobius.components.cache import Cache, Narrowing
 from mobius.components.dtypes import Array
-from mobius.components.errors import Problem, Refused
-from mobius.components.linear import STORED
+from mobius.components.errors import Refused
 from mobius.exporter import genai_config, manifest
 from mobius.exporter.checkpoint import Checkpoint
 from mobius.exporter.generation import Generation, parse_generation
@@ -42,6 +41,20 @@ class Package:
     size: int
     memory: Fit | None
     ranges: list[Array]  # for an 8-bit cache, to be filled before the graph is written
+
+    @property
+    def wide_share(self) -> float:
+        """Of the layers' bytes, the share in matrices that are not quantized."""
+        sizes = [
+            (name.endswith((".weight", ".gate_up", ".down")), value.const_value.nbytes)
+            for name, value in self.graph.graph.initializers.items()
+            if name.startswith("layers.") and value.const_value is not None
+        ]
+        return sum(size for wide, size in sizes if wide) / sum(size for _, size in sizes)
+
+    @property
+    def quantized(self) -> bool:
+        return any(name.endswith(".codes") for name in self.graph.graph.initializers)
 
 
 @dataclass(frozen=True)
@@ -91,9 +104,6 @@ class Plan:
         # Only a prediction layer has this tensor. Any other layer past the last means that config.json is wrong.
         ledger.close([f"{re.escape(layer)}.*" for layer in extra if f"{layer}eh_proj.weight" in ledger])
         graph = g.finish()
-        if target.quantize not in (None, STORED) and not any(x.endswith(".codes") for x in graph.graph.initializers):
-            cause = f"No matrix can be {target.quantize}: the kernels need a multiple of 64 inputs."
-            raise Refused(Problem(cause, "Drop --quantize."))
 
         sizes = [x.const_value.nbytes for x in graph.graph.initializers.values() if x.const_value is not None]
         memory = fit(target.gpu_memory, sizes, config, target, cache) if target.gpu_memory else None

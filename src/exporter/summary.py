@@ -87,14 +87,5 @@ def _notes(plan: Plan, package: Package) -> Iterator[str]:
             f"With {group} query heads for each K/V head, of size {heads.size}, an 8-bit cache misses the fast CUDA "
             "kernel. It halves the cache, but decoding can be several times slower."
         )
-    if target.quantize and (wide := _wide_share(package)) > 0.25:
+    if target.quantize and (wide := package.wide_share) > 0.25:
         yield f"{wide:.0%} of the layers' bytes are not quantized: no kernel takes those shapes or formats."
-
-
-def _wide_share(package: Package) -> float:
-    sizes = [
-        (name.endswith((".weight", ".gate_up", ".down")), value.const_value.nbytes)
-        for name, value in package.graph.graph.initializers.items()
-        if name.startswith("layers.") and value.const_value is not None
-    ]
-    return sum(size for wide, size in sizes if wide) / sum(size for _, size in sizes)

@@ -64,14 +64,10 @@ def parse_decoder(
     for key, neutral in _NEUTRAL.items():
         if raw.get(key, neutral) not in (neutral, {}):
             raw.reject(key, "mobius does not implement that", "Export a model that does not use it.")
-    if (
-        "sliding_window" not in raw.read
-        and (raw.nullable("sliding_window", None, most=MAX_POSITIONS) or MAX_POSITIONS) < positions.max_length
-    ):
+    stray = None if "sliding_window" in raw.read else raw.nullable("sliding_window", None, most=MAX_POSITIONS)
+    if stray and stray < positions.max_length:
         why = "this family has no window, and transformers applies it when generating but not to a prompt"
-        raw.reject(
-            "sliding_window", why, 'Set it to null, or, for a Llama that has a window, set model_type "mistral".'
-        )
+        raw.reject("sliding_window", why, 'Set it to null. For a Llama that has a window, set model_type "mistral".')
     chunks = raw.section("dual_chunk_attention_config")
     return DecoderConfig(
         vocabulary=raw.integer("vocab_size"),

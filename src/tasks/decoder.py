@@ -18,11 +18,9 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 def build_decoder(g: Graph, config: DecoderConfig, target: Target, narrowing: Narrowing | None = None) -> Cache:
     """Emit the whole graph. Returns its cache, which knows the buffers that the runtime must allocate."""
-    common, paged = (
-        (g, config.positions.rope, target.context_length),
-        LatentCache if config.latent and target.absorbed else PagedCache,
-    )
-    cache = paged(*common, narrowing) if target.paged else DynamicCache(*common)
+    rope, length = config.positions.rope, target.context_length
+    paged = LatentCache if config.latent and target.absorbed else PagedCache
+    cache = paged(g, rope, length, narrowing) if target.paged else DynamicCache(g, rope, length)
     tied = None if not config.tied else HEAD if HEAD in g and EMBEDDING not in g else EMBEDDING
     vocabulary = Vocabulary(g, config.vocabulary, config.norm.size, tied)
     x, residual = g.scale(vocabulary.embed(cache.input_ids), config.embedding_scale), None

@@ -9,7 +9,7 @@ DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "max_window_
 
 def window_size(raw: RawConfig) -> int | None:
     """Most Qwen configs declare a window and leave it off."""
-    raw.get("sliding_window")
+    raw.read.add("sliding_window")
     return raw.nullable("sliding_window", 4096, most=MAX_POSITIONS) if raw.flag("use_sliding_window") else None
 
 
