@@ -4,8 +4,8 @@ import json
 import math
 
 import torch
+from folders import SINGLE, edit_shard
 from random_models import EOS, save_tokenizer
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -161,7 +161,4 @@ def edit_json(path, drop=(), **changes):
 
 def edit_tensors(folder, change):
     """`change` alters the dict of tensors in place."""
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    (folder / "model.safetensors").unlink()
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_shard(folder / SINGLE, change)

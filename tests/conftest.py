@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from checkpoints import CASES, SMOLLM2, make_checkpoint
+from folders import copy, exported
 from huggingface_hub import snapshot_download
 
 HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers() and torch.cuda.is_available()
@@ -30,6 +31,23 @@ def case(tmp_path_factory):
         return make_checkpoint(tmp_path_factory.mktemp(name), on_grid=on_grid, **CASES[name] | wide)
 
     return make
+
+
+@pytest.fixture
+def model(request, case, tmp_path):
+    """A copy, free to change, of the checkpoint that the test's module names in CASE."""
+    return copy(case, request.module.CASE, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def clean(request, case, tmp_path_factory):
+    """What that checkpoint exports to, untouched."""
+    return exported(case(request.module.CASE), tmp_path_factory.mktemp("clean"))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
 
 
 @pytest.fixture(scope="session")

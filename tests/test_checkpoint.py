@@ -28,21 +28,6 @@ UP, NORM, BIAS = "model.layers.1.mlp.up_proj.weight", "model.norm.weight", "mode
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 
-@pytest.fixture(scope="module")
-def clean(case, tmp_path_factory):
-    return exported(case(CASE), tmp_path_factory.mktemp("clean"))
-
-
-@pytest.fixture
-def model(case, tmp_path):
-    return copy(case, CASE, tmp_path)
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def replace(name, change):
     return lambda tensors: tensors.update({name: change(tensors[name]).contiguous()})
 

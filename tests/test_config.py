@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import BASE, CASES, edit_json, longrope, rope, yarn
+from folders import contents
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from traces import errors, graph_trace, load_reference, reference_trace
@@ -188,10 +189,6 @@ SPELLINGS = [
     {"rope_theta": None, "rope_parameters": {**OLD, "rope_theta": 5000, "beta_fast": None}, "dtype": "float16"},
     {"rope_theta": 5000, "rope_scaling": NEW, "sliding_window": 7, "max_window_layers": 0, "attention_bias": None},
 ]
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS, ids=str)

@@ -28,11 +28,6 @@ def model(case, tmp_path):
     shutil.rmtree(tmp_path)  # pytest would keep the large files
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 

@@ -18,6 +18,7 @@ from test_parity_cuda import check_engine, check_error
 from traces import SEQUENCES, load_reference, regrets
 
 import mobius
+from mobius.components.tensors import Weight
 from mobius.exporter.checkpoint import Checkpoint
 from mobius.exporter.prequantized import parse_scheme
 from mobius.exporter.runtime.engine import Engine, Sampling
@@ -43,8 +44,7 @@ def ops(package):
     return {node.op_type for node in nodes(package)}
 
 
-def whole(weight):
-    return np.concatenate(list(weight.strips()))
+whole = Weight.whole
 
 
 def read_layer(folder, recipe, tensors, shape):

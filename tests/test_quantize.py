@@ -33,8 +33,7 @@ FAMILIES = [
 ]
 
 
-def whole(weight):
-    return np.concatenate(list(weight.strips()))
+whole = Weight.whole
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 from checkpoints import edit_json, edit_tensors
-from folders import INDEX, SHARDS, SINGLE, contents, copy, exported, package, refusal, split
+from folders import INDEX, SHARDS, SINGLE, contents, exported, package, refusal, split
 from mock_hub import NAME, Hub
 from processes import command, linux_only, obey_permissions, terminal, use_hub
 
@@ -14,21 +14,6 @@ import mobius
 
 CASE = "qwen3-128"
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 269060552\n"
-
-
-@pytest.fixture(scope="module")
-def clean(case, tmp_path_factory):
-    return exported(case(CASE), tmp_path_factory.mktemp("clean"))
-
-
-@pytest.fixture
-def model(case, tmp_path):
-    return copy(case, CASE, tmp_path)
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n")])

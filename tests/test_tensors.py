@@ -64,8 +64,7 @@ def weight(values, dtype):
     return Weight("w", values.shape, dtype, lambda rows, columns: matrix[rows, columns])
 
 
-def whole(lazy):
-    return np.concatenate(list(lazy.strips())).reshape(lazy.shape)
+whole = Weight.whole
 
 
 @pytest.mark.parametrize(("source", "target"), [(DType.BF16, DType.F16), (DType.F16, DType.BF16), (DType.F16,) * 2])

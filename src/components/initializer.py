@@ -19,7 +19,7 @@ class StreamedTensor(ir.LazyTensor):
 
     def _whole(self) -> ir.TensorProtocol:
         """Only for tensors small enough to be stored in the graph itself."""
-        return ir.Tensor(np.concatenate(list(self._weight.strips())).reshape(self.shape.numpy()))
+        return ir.Tensor(self._weight.whole().reshape(self.shape.numpy()))
 
     def tofile(self, file: IO[bytes]) -> None:
         origin, written = file.tell(), 0

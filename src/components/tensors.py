@@ -45,6 +45,10 @@ class Weight:
         """All the values in order, a few whole rows at a time."""
         return (self.read(rows, slice(0, self.columns)) for rows in self._row_spans())
 
+    def whole(self) -> Array:
+        """All the values at once: for a small weight only."""
+        return np.concatenate(list(self.strips())).reshape(self.shape)
+
     def runs(self) -> Iterator[tuple[int, Array]]:
         """All the values, in runs that each come with the index of their first one."""
         size = self.rows * self.columns * self.dtype.itemsize

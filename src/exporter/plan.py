@@ -38,23 +38,24 @@ class Package:
     graph: ir.Model
     cache: Cache
     files: dict[str, bytes]  # all but the graph's two
-    size: int
+    weights: dict[str, int]  # the bytes of each
     memory: Fit | None
     ranges: list[Array]  # for an 8-bit cache, to be filled before the graph is written
 
     @property
+    def size(self) -> int:
+        return sum(self.weights.values()) + sum(map(len, self.files.values()))
+
+    @property
     def wide_share(self) -> float:
         """Of the layers' bytes, the share in matrices that are not quantized."""
-        sizes = [
-            (name.endswith((".weight", ".gate_up", ".down")), value.const_value.nbytes)
-            for name, value in self.graph.graph.initializers.items()
-            if name.startswith("layers.") and value.const_value is not None
-        ]
-        return sum(size for wide, size in sizes if wide) / sum(size for _, size in sizes)
+        layers = {name: size for name, size in self.weights.items() if name.startswith("layers.")}
+        wide = (size for name, size in layers.items() if name.endswith((".weight", ".gate_up", ".down")))
+        return sum(wide) / sum(layers.values())
 
     @property
     def quantized(self) -> bool:
-        return any(name.endswith(".codes") for name in self.graph.graph.initializers)
+        return any(name.endswith(".codes") for name in self.weights)
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Plan:
     def build(self) -> Package:
         """Building the graph checks every tensor's header."""
         from mobius.components.graph import Graph  # loads onnxscript, which a refusal from the config must not wait for
-        from mobius.exporter.writer import DATA
+        from mobius.exporter.writer import DATA, weight_sizes
 
         config, target, ledger = self.config, self.target, self.weights.open()
         ranges: list[Array] = []
@@ -105,12 +106,12 @@ class Plan:
         ledger.close([f"{re.escape(layer)}.*" for layer in extra if f"{layer}eh_proj.weight" in ledger])
         graph = g.finish()
 
-        sizes = [x.const_value.nbytes for x in graph.graph.initializers.values() if x.const_value is not None]
-        memory = fit(target.gpu_memory, sizes, config, target, cache) if target.gpu_memory else None
+        sizes = weight_sizes(graph)
+        memory = fit(target.gpu_memory, list(sizes.values()), config, target, cache) if target.gpu_memory else None
         settings = genai_config.genai_config(config, target, cache, self.generation, memory)
         files = {**self.tokenizer.files, genai_config.FILE: encode(settings)}
         lora = self.weights.adapter.source if self.weights.adapter else None
         names = [genai_config.MODEL, DATA, *files]
         record = manifest.manifest(self.source, self.values["model_type"], lora, target, names)
         files[manifest.FILE] = encode(record)
-        return Package(graph, cache, files, sum(sizes) + sum(map(len, files.values())), memory, ranges)
+        return Package(graph, cache, files, sizes, memory, ranges)

@@ -15,13 +15,14 @@ MAX_THREADS = 4  # each holds one strip of a weight, so this bounds the memory
 INLINE_BYTES = 1024  # tensors up to this size are stored in the graph itself
 
 
-def weight_bytes(model: ir.Model) -> int:
-    return sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+def weight_sizes(model: ir.Model) -> dict[str, int]:
+    """The bytes of each initializer."""
+    return {name: x.const_value.nbytes for name, x in model.graph.initializers.items() if x.const_value is not None}
 
 
 def write_model(model: ir.Model, folder: Path, progress: bool = False) -> None:
     """The progress bar shows only on a terminal."""
-    total = weight_bytes(model)
+    total = sum(weight_sizes(model).values())
     for value in model.graph.initializers.values():
         if isinstance(tensor := value.const_value, ir.LazyTensor) and tensor.nbytes <= INLINE_BYTES:
             # Read here, because the serializer would bury a fault in the values under errors of its own.

@@ -45,6 +45,12 @@ def read_config(package: Path) -> dict[str, Any]:
     raise Refused(Problem(f"{package / genai_config.FILE} describes no decoder.", "Export the model again."))
 
 
+def paged_settings(config: dict[str, Any]) -> dict[str, Any] | None:
+    """The Engine's settings for a paged package, or None for a dynamic one."""
+    settings: dict[str, Any] | None = config.get("engine", {}).get("dynamic_batching")
+    return settings
+
+
 def uses_cuda(config: dict[str, Any]) -> bool:
     providers = config["model"]["decoder"].get("session_options", {}).get("provider_options", [])
     return any(name.lower() == "cuda" for provider in providers for name in provider)

@@ -13,8 +13,8 @@ from mobius.components.initializer import IR_TYPES
 from mobius.components.tensors import Weight, cast
 from mobius.exporter import genai_config
 from mobius.exporter.jsonfile import encode
-from mobius.exporter.runtime.engine import read_config
-from mobius.exporter.writer import DATA, weight_bytes, write_model
+from mobius.exporter.runtime.engine import paged_settings, read_config
+from mobius.exporter.writer import DATA, weight_sizes, write_model
 
 _DTYPES = {ir_type: dtype for dtype, ir_type in IR_TYPES.items()}
 _FLOATS = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16, ir.DataType.FLOAT)
@@ -23,7 +23,7 @@ _FLOATS = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16, ir.DataType.FLOAT)
 def lower_package(package: Path, folder: Path) -> None:
     """Write into `folder` the same graph and weights, widened to f32, with each CUDA-only op in standard ops."""
     model = _lower(ir.load(package / genai_config.MODEL).graph)
-    size, free = weight_bytes(model), shutil.disk_usage(folder).free
+    size, free = sum(weight_sizes(model).values()), shutil.disk_usage(folder).free
     if size > free:
         cause = f"The package's CPU copy needs {size / 1e6:,.0f} MB, and {folder.parent} has {free / 1e6:,.0f} MB free."
         raise Refused(Problem(cause, "Free some space, or set TMPDIR to a folder on another disk."))
@@ -35,7 +35,7 @@ def lower_package(package: Path, folder: Path) -> None:
     config = read_config(package)
     decoder = config["model"]["decoder"]
     decoder["session_options"] = {"provider_options": []}
-    if batching := config.get("engine", {}).get("dynamic_batching"):
+    if batching := paged_settings(config):
         per_token = decoder["num_hidden_layers"] * 2 * decoder["num_key_value_heads"] * decoder["head_size"] * 4
         batching.pop("gpu_utilization_factor", None)
         batching.update(genai_config.cpu_pool(config["model"]["context_length"], batching["block_size"], per_token))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mobius.exporter.runtime.engine import Engine, read_config
+from mobius.exporter.runtime.engine import Engine, paged_settings, read_config
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Pool:
 
 def load(package: Path) -> tuple[Engine, Pool]:
     config = read_config(package)
-    if "dynamic_batching" not in config.get("engine", {}):
+    batching = paged_settings(config)
+    if batching is None:
         # A static batch admits nobody until all of it has finished, and pads its shorter prompts.
         engine = Engine(package)
         return engine, Pool(1, -(-engine.max_length // 256), 256)
-    batching = config["engine"]["dynamic_batching"]
     size, context = batching.get("block_size", 256), config["model"]["context_length"]
     # The Engine reveals its pool only as min(context, pool tokens + 1), so it is told of a context that a full batch
     # would fill. Engine.submit still holds each request to the true one.

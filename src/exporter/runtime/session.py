@@ -10,7 +10,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from mobius.components.dtypes import Array, DType, bits
 from mobius.exporter import genai_config
-from mobius.exporter.runtime.engine import read_config, uses_cuda
+from mobius.exporter.runtime.engine import paged_settings, read_config, uses_cuda
 
 _DTYPES = {"tensor(float)": DType.F32, "tensor(float16)": DType.F16, "tensor(bfloat16)": DType.BF16}
 _DTYPES |= {"tensor(int8)": DType.I8, "tensor(float8e4m3fn)": DType.F8}
@@ -30,7 +30,7 @@ def has_gpu() -> bool:
 
 
 def block_size(config: dict[str, Any]) -> int:
-    return int(config["engine"]["dynamic_batching"]["block_size"]) if "engine" in config else _DYNAMIC_BLOCK
+    return int(batching["block_size"]) if (batching := paged_settings(config)) else _DYNAMIC_BLOCK
 
 
 def shuffled_pages(lengths: Sequence[int], block: int) -> Array:
@@ -44,7 +44,7 @@ class Session:
 
     def __init__(self, package: Path, threads: int = 0) -> None:
         self.config = read_config(package)
-        self.paged, self.block_size = "engine" in self.config, block_size(self.config)
+        self.paged, self.block_size = bool(paged_settings(self.config)), block_size(self.config)
         self.device = "cuda" if uses_cuda(self.config) else "cpu"
         options, provider = ort.SessionOptions(), f"{self.device.upper()}ExecutionProvider"
         options.intra_op_num_threads = threads

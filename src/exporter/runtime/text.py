@@ -35,9 +35,14 @@ class Text:
     def has_template(self) -> bool:
         return bool(self._templates)
 
-    def encode(self, text: str) -> list[int]:
-        """Plain text, with the special tokens that the tokenizer adds to it."""
-        return self._encode(text, add_special_tokens=True)
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Plain text gets the special tokens that the tokenizer adds to it. A rendered chat has its own."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise Refused(Problem(f"The text is not valid Unicode: {error.reason}.", "Send it as UTF-8.")) from None
+        # Unlike encode(), this lets other threads run meanwhile.
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def render_chat(self, messages: list[Message], tools: list[Any] | None = None, **variables: Any) -> str:
         """The prompt that asks for the assistant's next message. Raises `Refused` if the template rejects the chat."""
@@ -54,12 +59,12 @@ class Text:
             raise Refused(Problem(cause, "Check the messages' roles, order and content.")) from None
 
     def encode_chat(self, messages: list[Message], tools: list[Any] | None = None, **variables: Any) -> list[int]:
-        return self._encode(self.render_chat(messages, tools, **variables), add_special_tokens=False)
+        return self.encode(self.render_chat(messages, tools, **variables), add_special_tokens=False)
 
     def decoder(self) -> Callable[[int], str]:
         """A function from each next token to the text that it completes, which is empty inside a character."""
         # Tokens are decoded behind a letter, since some tokenizers drop the space that a text starts with.
-        letter = self._encode("a", add_special_tokens=False)
+        letter = self.encode("a", add_special_tokens=False)
         start = len(self._tokenizer.decode(letter, skip_special_tokens=False))
         tokens, sent = list(letter), start
 
@@ -73,14 +78,6 @@ class Text:
             return piece
 
         return step
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise Refused(Problem(f"The text is not valid Unicode: {error.reason}.", "Send it as UTF-8.")) from None
-        # Unlike encode(), this lets other threads run meanwhile.
-        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
 def _compile(found: template.Template) -> jinja2.Template:

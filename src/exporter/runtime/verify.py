@@ -22,7 +22,7 @@ from mobius.components.linear import STORED
 from mobius.exporter import manifest
 from mobius.exporter.genai_config import MODEL
 from mobius.exporter.runtime import checks
-from mobius.exporter.runtime.engine import Engine, Sampling, read_config, uses_cuda
+from mobius.exporter.runtime.engine import Engine, Sampling, paged_settings, read_config, uses_cuda
 from mobius.exporter.runtime.sample import PROSE
 from mobius.exporter.runtime.text import Text
 from mobius.exporter.source import Source
@@ -131,7 +131,7 @@ def _run_package(folder: Path, config: dict[str, Any], reference: Reference) -> 
     texts = PROSE, "\n\n".join(PROSE.split("\n\n")[::-1]).lstrip()
     prompts = [list(islice(cycle(reference.tokenizer.encode(x)), n)) for x, n in zip(texts, lengths, strict=True)]
 
-    paged = "engine" in config
+    paged = bool(paged_settings(config))
     blocks = sum(-(-(length + count) // block) for length in lengths)
     overlay = {"engine": {"dynamic_batching": {"num_blocks": blocks}}} if paged else {}
     replies = Engine(folder, overlay).generate(prompts, Sampling(count, count, temperature=0, repetition_penalty=1))

@@ -78,9 +78,10 @@ class Model:
         variables = body.chat_template_kwargs
         _need(not RESERVED & variables.keys(), f"chat_template_kwargs cannot set {', '.join(sorted(RESERVED))}.")
         messages = list(map(_message, body.messages))
-        thinking = self.text.render_chat(messages, tools or None, **variables).rstrip().endswith(THINK)
+        prompt = self.text.render_chat(messages, tools or None, **variables)
+        thinking = prompt.rstrip().endswith(THINK)
         state = "content" if guided else "reasoning_content" if thinking else "start"
-        return self.text.encode_chat(messages, tools or None, **variables), Fields(state, bool(tools))
+        return self.text.encode(prompt, add_special_tokens=False), Fields(state, bool(tools))
 
 
 def _need(condition: object, message: str) -> None:
