@@ -34,6 +34,7 @@ class Event:
     request: Request  # None if the Engine undid the whole step, as it does when a grammar fails
     token: int | None
     finish: str | None  # "stop" or "length" on a request's last event, which also closes it
+    cached_prompt_tokens: int = 0  # on the last event: how much of the prompt the prefix cache held
 
 
 def read_config(package: Path) -> dict[str, Any]:
@@ -83,6 +84,10 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._engine.has_pending_requests())
 
+    def speculative_stats(self) -> dict[str, Any]:
+        """GenAI's counts of the drafts that it has checked so far, whoever proposed them."""
+        return dict(self._engine.get_speculative_stats())
+
     def submit(self, prompt: Sequence[int], sampling: Sampling) -> Request:
         """Queue a request."""
         if not 0 < len(prompt) < self.max_length:
@@ -123,7 +128,7 @@ class Engine:
             int, (flag.TOKEN, flag.TURN_FINISHED, flag.FAILED, flag.CAPACITY_BLOCKED)
         )
         for event in self._engine.run(self._events):
-            flags, request, finish = int(event.flags), event.request, None
+            flags, request, finish, cached = int(event.flags), event.request, None, 0
             if flags & failed:
                 fix = "Check the device's free memory, and the runtime's messages above."
                 raise MobiusError(Problem(f"The Engine failed: {event.error_code.name}.", fix))
@@ -131,7 +136,8 @@ class Engine:
                 raise MobiusError(Problem("The requests outgrew the cache.", "Send fewer or shorter ones at once."))
             if flags & finished:
                 finish = "stop" if event.finish_reason == self._og.FinishReason.EOS else "length"
-            events.append(Event(request, event.token if flags & has_token else None, finish))
+                cached = event.usage.cached_prompt_tokens
+            events.append(Event(request, event.token if flags & has_token else None, finish, cached))
         for event in events:
             if event.finish:
                 self.close(event.request)
