@@ -19,10 +19,15 @@ OURS += ["--features", "paged-attention", "--dtype", "f16"]
 BUILDER = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", "checkpoint", "-o", "{out}", "-e", "cuda"]
 PAGED = ["-c", "{out}-cache", "--extra_options", "use_paged_attention=true"]
 TUNED = ["prune_lm_head=true", "enable_cuda_graph=true", "fuse_mlp_gate_up=true", "max_scheduled_tokens=8192"]
+NO_MTP = ["exclude_mtp=true", "max_batch_size=8", "gpu_utilization_factor=0.3"]  # so that a 27B model starts
 EXPORTS = {
     "mobius": OURS,
     "builder-default": [*BUILDER, "-p", "fp16", *PAGED],
     "builder-tuned": [*BUILDER, "-p", "fp16", *PAGED, *TUNED],
+    # The builder cannot prune a model that has an MTP head. A plain step is compared without one on either side.
+    "mobius-no-mtp": [*OURS, "--no-mtp"],
+    "builder-default-no-mtp": [*BUILDER, "-p", "fp16", *PAGED, *NO_MTP],
+    "builder-tuned-no-mtp": [*BUILDER, "-p", "fp16", *PAGED, *TUNED, *NO_MTP],
     "mobius-int4": [*OURS, "--quantize", "int4"],
     # At its default share of the GPU, the builder's int4 package of an 8B model does not start.
     "builder-int4-tuned": [

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -34,6 +34,8 @@ def sizes(model_type, layers, hidden, inner, heads, kv_heads, vocabulary, positi
 
 
 QWEN3 = {"vocabulary": 151936, "positions": 40960, "head_dim": 128, "rope_theta": 1e6}
+MROPE = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
+QWEN3_5 = {"vocabulary": 248320, "positions": 262144, "rope_parameters": MROPE, "mtp_num_hidden_layers": 1}
 YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
 # What a row leaves out is transformers' default for the type.
 GEOMETRIES = {
@@ -52,7 +54,33 @@ GEOMETRIES = {
         "rope_parameters": {**YARN, "rope_theta": 1e4, "mscale": 0.707, "mscale_all_dim": 0.707},
     },
     "glm-4.7-flash": sizes("glm4_moe_lite", 47, 2048, 10240, 20, 20, 154880, 202752, rope_theta=1e6),
+    "qwen3.5-0.8b": sizes(
+        "qwen3_5", 24, 1024, 3584, 8, 2, **QWEN3_5, linear_num_value_heads=16, tie_word_embeddings=True
+    ),
+    "qwen3.5-27b": sizes("qwen3_5", 64, 5120, 17408, 24, 4, **QWEN3_5, linear_num_value_heads=48),
 }
+
+
+class PredictionHead(torch.nn.Module):
+    """The `mtp.` tensors of a hybrid Qwen, which transformers does not load, in the modules of its `decoder`."""
+
+    def __init__(self, decoder):
+        super().__init__()
+        config, hidden = decoder.config, decoder.config.hidden_size
+        self.fc = torch.nn.Linear(2 * hidden, hidden, bias=False)
+        self.layers = torch.nn.ModuleList([type(decoder.layers[0])(config, config.layer_types.index("full_attention"))])
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            self.add_module(name, type(decoder.norm)(hidden, config.rms_norm_eps))
+
+
+def new_model(model_type, **values):
+    """A Qwen3.5 comes as it is published: inside a model that also sees, though with a tiny vision tower."""
+    if model_type not in ("qwen3_5", "qwen3_5_moe"):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **values))
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
+    outer = {key: values[key] for key in ("tie_word_embeddings", "dtype") if key in values}
+    config = AutoConfig.for_model(model_type, text_config=values, vision_config=vision, **outer)
+    return AutoModelForImageTextToText.from_config(config)
 
 
 def save_tokenizer(folder):
@@ -66,14 +94,19 @@ def save_tokenizer(folder):
 
 def write_random_checkpoint(folder, geometry):
     """Writes bf16 shards from one pool of random numbers, so that it never holds the model."""
-    config = AutoConfig.for_model(**geometry, bos_token_id=EOS, eos_token_id=EOS, pad_token_id=EOS, dtype="bfloat16")
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
+        model = new_model(**geometry, bos_token_id=EOS, eos_token_id=EOS, pad_token_id=EOS, dtype="bfloat16")
+        head = (
+            PredictionHead(model.get_decoder()).state_dict(prefix="mtp.") if "mtp_num_hidden_layers" in geometry else {}
+        )
+    config = model.config
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     save_tokenizer(folder)
     tensors = {
-        name: x for name, x in model.state_dict().items() if not (config.tie_word_embeddings and "lm_head" in name)
+        name: x
+        for name, x in (model.state_dict() | head).items()
+        if not (config.tie_word_embeddings and "lm_head" in name)
     }
     pool = (torch.randn(9_999_991, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
     count = min(16, len(tensors))

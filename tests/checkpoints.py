@@ -5,8 +5,7 @@ import math
 
 import torch
 from folders import SINGLE, edit_shard
-from random_models import EOS, save_tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM
+from random_models import EOS, PredictionHead, new_model, save_tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 320
@@ -53,6 +52,17 @@ LATENT = {
 }
 DEEPSEEK = {**LATENT, **EXPERTS, "n_routed_experts": 8, "first_k_dense_replace": 1, "q_lora_rank": 48}
 GROUPS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 4, "routed_scaling_factor": 2.5}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 32,
+    **rope("default", partial_rotary_factor=0.25, mrope_section=[11, 11, 10], mrope_interleaved=True),
+}
+HYBRID_MOE = {**QWEN_MOE, **HYBRID, "shared_expert_intermediate_size": 64}
 CASES = {
     **{
         f"{family}-{size}": {
@@ -120,26 +130,46 @@ CASES = {
         "rms_norm_eps": 1e-2,
         "tie_word_embeddings": False,
     },
+    "qwen3.5": {"model_type": "qwen3_5_text", **HYBRID, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "qwen3.5-mtp": {
+        "model_type": "qwen3_5",
+        **HYBRID,
+        "intermediate_size": 128,
+        "tie_word_embeddings": True,
+        "mtp": True,
+    },
+    "qwen3.5-moe": {"model_type": "qwen3_5_moe", **HYBRID_MOE, "stacked": True, "attention_bias": True},
+    "qwen3-next": {"model_type": "qwen3_next", **HYBRID_MOE, **rope("default"), "mlp_only_layers": [0], "mtp": True},
 }
 
 
-def make_checkpoint(folder, model_type, dtype=torch.bfloat16, stacked=False, on_grid=False, **config):
+def make_checkpoint(folder, model_type, dtype=torch.bfloat16, stacked=False, on_grid=False, mtp=False, **config):
     """Every weight is random, and large enough that attention is sharp: a wiring mistake changes the logits."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**BASE, **config}))
-    with torch.no_grad():
-        for name, weight in model.state_dict().items():
-            if name.endswith("bias"):
-                weight.normal_(0, 0.1 if "e_score" in name else 0.5)
-            elif weight.ndim == 1:
-                weight.uniform_(0.5, 1.5)
-            elif on_grid and weight.shape[-1] % 32 == 0 and "gate.weight" not in name:
-                weight.copy_(grid_values(weight.shape))
-            else:
-                weight.normal_(0, 1.2 * weight.shape[-1] ** -0.5)
+    model = new_model(model_type, **{**BASE, **config})
+    _randomize(model, on_grid, centred="linear_num_value_heads" in config)
     model.to(dtype).save_pretrained(folder, save_original_format=not stacked)
+    if mtp:
+        head = _randomize(PredictionHead(model.get_decoder()), on_grid, centred=True).to(dtype).state_dict()
+        edit_tensors(folder, lambda tensors: tensors.update({f"mtp.{name}": x.cpu() for name, x in head.items()}))
     save_tokenizer(folder)
     return folder
+
+
+@torch.no_grad()
+def _randomize(model, on_grid, centred):
+    for name, weight in model.state_dict().items():
+        if name.endswith("bias"):
+            weight.normal_(0, 0.1 if "e_score" in name else 0.5)
+        elif name.endswith("A_log"):
+            weight.uniform_(-6, 0)  # some heads remember hundreds of tokens
+        elif weight.ndim == 1:
+            weight.uniform_(0.5, 1.5).sub_(int(centred and "linear_attn" not in name))
+        elif on_grid and weight.shape[-1] % 32 == 0 and "gate.weight" not in name:
+            weight.copy_(grid_values(weight.shape))
+        else:
+            weight.normal_(0, 1.2 * weight.shape[-1] ** -0.5)
+    return model
 
 
 def grid_values(shape):

@@ -3,16 +3,15 @@
 import json
 
 import torch
-from random_models import EOS, save_tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM
+from random_models import EOS, new_model, save_tokenizer
 
 
 def hollow_checkpoint(folder, geometry):
-    config = AutoConfig.for_model(**geometry, bos_token_id=None, eos_token_id=EOS)
+    with torch.device("meta"):
+        model = new_model(**geometry, bos_token_id=None, eos_token_id=EOS)
+    config, tensors = model.config, model.state_dict()
     config.save_pretrained(folder)
     save_tokenizer(folder)
-    with torch.device("meta"):
-        tensors = AutoModelForCausalLM.from_config(config).state_dict()
     header, end = {}, 0
     for name, tensor in tensors.items():
         if not (config.tie_word_embeddings and name == "lm_head.weight"):

@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import mobius
 from mobius.components.mla import LatentAttention
 from mobius.components.moe import Experts
+from mobius.components.recurrent import GatedDelta
 from mobius.exporter.options import Options
 from mobius.exporter.preflight import preflight
 
@@ -39,15 +40,21 @@ def tiny(name, **changes):
 def check_against_transformers(values, **options):
     """Compares with the modules that transformers builds, not only with its config."""
     ours, config = parse(values, **options), AutoConfig.for_model(**json.loads(json.dumps(values)))
+    config = config.get_text_config()
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config).model
     assert (ours.vocabulary, ours.norm.size) == model.embed_tokens.weight.shape
     assert ours.tied == config.tie_word_embeddings
     if config.model_type != "minicpm3":  # which folds its depth scale into the epsilon
-        assert ours.norm.eps == model.norm.variance_epsilon
+        assert ours.norm.eps == (model.norm.eps if ours.norm.centred else model.norm.variance_epsilon)
     for layer, theirs in zip(ours.layers, model.layers, strict=True):
-        spec, attention = layer.attention, theirs.self_attn
-        if isinstance(spec, LatentAttention):
+        spec, attention = layer.attention, getattr(theirs, "self_attn", None)
+        if isinstance(spec, GatedDelta):
+            linear = theirs.linear_attn
+            assert (spec.channels, 1, spec.kernel) == linear.conv1d.weight.shape
+            assert (spec.key_heads, spec.key_size) == (linear.num_k_heads, linear.head_k_dim)
+            assert (spec.value_heads, spec.value_size) == (linear.num_v_heads, linear.head_v_dim)
+        elif isinstance(spec, LatentAttention):
             assert (spec.count * (spec.plain + spec.value), spec.rank) == attention.kv_b_proj.weight.shape
             assert (spec.query_rank, spec.rotary) == (attention.q_lora_rank, attention.qk_rope_head_dim)
             assert spec.scale == pytest.approx(attention.scaling)
@@ -56,14 +63,14 @@ def check_against_transformers(values, **options):
             assert spec.heads.key_value == config.num_key_value_heads
             assert spec.qkv_bias == (attention.q_proj.bias is not None)
             assert spec.output_bias == (attention.o_proj.bias is not None)
-            assert bool(spec.heads.qk_norm_eps) == hasattr(attention, "q_norm")
+            assert bool(spec.heads.qk_norm) == hasattr(attention, "q_norm")
             window = config.sliding_window if config.model_type == "mistral" else None
             assert spec.heads.window == getattr(attention, "sliding_window", window)
         if isinstance(layer.mlp, Experts):
             router = layer.mlp.router
             assert (router.experts, layer.mlp.hidden, layer.mlp.inner) == theirs.mlp.experts.down_proj.shape
             assert router.chosen == config.num_experts_per_tok
-            assert router.normalize == bool(config.norm_topk_prob)
+            assert router.normalize == bool(getattr(config, "norm_topk_prob", True))
             assert layer.mlp.scale == getattr(config, "routed_scaling_factor", 1)
         else:
             assert (layer.mlp.hidden, layer.mlp.inner) == theirs.mlp.down_proj.weight.shape
@@ -77,10 +84,6 @@ REFUSED = {
     "hunyuan-7b-instruct-gptq-int4": "hunyuan_v1_dense",
     "qwen2.5-7b-instruct-1m": "dual-chunk",
     "qwen2.5-vl-7b-instruct": "vision model",
-    "qwen3-next-80b-a3b-instruct": "qwen3_next",
-    "qwen3.5-0.8b": "qwen3_5",
-    "qwen3.5-27b": "qwen3_5",
-    "qwen3.5-35b-a3b": "qwen3_5_moe",
 }
 
 
@@ -93,7 +96,9 @@ def test_every_published_config_agrees_or_is_refused(shared):
             assert REFUSED[path.stem] in refusal(values), path.stem
             continue
         length = check_against_transformers(values).positions.default_length
-        assert length == (131072 if "yarn" in path.stem else values["max_position_embeddings"]), path.stem
+        assert length == (
+            131072 if "yarn" in path.stem else values.get("text_config", values)["max_position_embeddings"]
+        ), path.stem
 
 
 def test_published_configs_that_need_an_option(shared):

@@ -90,7 +90,7 @@ def test_a_real_last_layer_is_not_taken_for_a_prediction_layer(case, tmp_path):
 
 
 @pytest.mark.parametrize("ep", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("name", ["qwen2-64", "qwen3-128"])
+@pytest.mark.parametrize("name", ["qwen2-64", "qwen3-128", "qwen3.5"])
 def test_the_generator_serves_a_dynamic_batch(case, name, ep, tmp_path):
     mobius.export(case(name), tmp_path, ep=ep, dtype="f16" if ep == "cuda" else "auto")
     model, prompts = og.Model(str(tmp_path)), [SEQUENCES[0][:20].tolist(), SEQUENCES[1][:9].tolist()]

@@ -15,7 +15,7 @@ from checkpoints import edit_json, edit_tensors
 from mock_hub import NAME, Hub
 from random_models import save_tokenizer
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import mobius
 from mobius.exporter.checkpoint import Checkpoint
@@ -67,6 +67,14 @@ def check(source, adapter, out):
     assert (found - expected).norm() < 2e-5 * expected.norm() < 1e-3 * (before - expected).norm()
 
 
+def test_an_adapter_trained_with_the_vision_tower(case, tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "AutoModelForCausalLM", AutoModelForImageTextToText)
+    settings = {"target_modules": "all-linear", "alpha_pattern": {r"^model\.language_model\.layers\.0.*": 40}}
+    adapter = make_adapter(case("qwen3.5-mtp"), tmp_path / "adapter", **settings)
+    assert any(".visual." in name for name in load_file(adapter / TENSORS))
+    check(case("qwen3.5-mtp"), adapter, tmp_path / "out")
+
+
 @pytest.fixture(scope="module")
 def plain(case, tmp_path_factory):
     return make_adapter(case(TIED), tmp_path_factory.mktemp("plain"))
@@ -107,6 +115,8 @@ VOCABULARY = {
         ("llama-biases", {"bias": "all"}),
         ("phi3-partial-rotary", {"target_modules": "all-linear"}),
         ("minicpm3", {"target_modules": "all-linear"}),
+        ("qwen3.5", {"target_modules": "all-linear"}),
+        ("qwen3-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "q_proj"]}),
         ("deepseek-v3", {"target_modules": ["kv_b_proj", "q_a_proj", "o_proj"]}),
         *((TIED, settings) for settings in VOCABULARY.values()),
         *((UNTIED, VOCABULARY[kind]) for kind in ("embedding", "both", "copied head", "saved")),

@@ -19,11 +19,12 @@ from traces import SEQUENCES, graph_trace, load_reference, reference_trace, regr
 import mobius
 from mobius.exporter.options import Options
 from mobius.exporter.preflight import preflight
-from mobius.exporter.runtime.engine import Engine, Sampling
+from mobius.exporter.runtime.engine import Sampling
+from mobius.exporter.runtime.generators import open_engine
 from mobius.exporter.runtime.lowering import lower_package
 
 FAMILIES = ["qwen2-64", "qwen3-128", "llama-biases", "mistral", "phi3-partial-rotary", "qwen2-moe", "qwen3-moe"]
-FAMILIES += ["deepseek-v2-groups", "deepseek-v3", "glm4-moe-lite", "minicpm3"]
+FAMILIES += ["deepseek-v2-groups", "deepseek-v3", "glm4-moe-lite", "minicpm3", "qwen3.5", "qwen3.5-moe", "qwen3-next"]
 FEATURES = {"dynamic": (), "paged": ("paged-attention",), "decompressed": ("paged-attention", "decompressed-attention")}
 FACTORS = {
     "family": FAMILIES,
@@ -40,6 +41,8 @@ FACTORS = {
 
 def config(family, window):
     keys = {"use_sliding_window": window, "sliding_window": 7 if window else None, "max_window_layers": 1}
+    if family == "qwen3.5-moe":
+        keys |= {"model_type": "qwen3_5_moe_text", "stacked": False}
     return {**CASES[family], **keys, "moe_intermediate_size": 128, "intermediate_size": 256}
 
 
@@ -121,8 +124,8 @@ def check(items, folder, on_gpu):
     rounds = choice["kv_cache"] or (not on_gpu and (choice["quantize"] or choice["checkpoint"]))
     print(f"error {error:.4f}")
     assert error < (0.1 if rounds else 0.03)
-    prompt, pool = SEQUENCES[0][:250].tolist(), {"engine": {"dynamic_batching": {"num_blocks": 4}}}
-    [reply] = Engine(package, {} if choice["cache"] == "dynamic" else pool).generate([prompt], Sampling(12, 12))
+    prompt, pool = SEQUENCES[0][:250].tolist(), {"engine": {"dynamic_batching": {"num_blocks": 16}}}
+    [reply] = open_engine(package, {} if choice["cache"] == "dynamic" else pool).generate([prompt], Sampling(12, 12))
     assert len(reply) == 12
     assert regrets(model, prompt, reply).median() == 0
 
@@ -152,7 +155,9 @@ def test_every_other_pair_is_refused_by_preflight(items, tmp_path):
 def support_table():
     def name(factor, value):
         if factor in ("family", "cache"):
-            return f"`{CASES[value]['model_type']}`" if factor == "family" else f"the {value} graph"
+            return (
+                f"`{CASES[value]['model_type'].removesuffix('_text')}`" if factor == "family" else f"the {value} graph"
+            )
         plain = {"checkpoint": "a quantized checkpoint", "window": "a sliding window"}
         return plain.get(factor) or f"`--{factor.replace('_', '-')} {value}`"
 

@@ -1,5 +1,6 @@
 """The exported graphs against transformers, on CPU."""
 
+import re
 import shutil
 
 import pytest
@@ -8,7 +9,8 @@ from checkpoints import CASES, edit_json, edit_tensors, rope
 from traces import DTYPES, SEQUENCES, errors, graph_trace, load_reference, reference_trace, regrets
 
 import mobius
-from mobius.exporter.runtime.engine import Engine, Sampling
+from mobius.exporter.runtime.engine import Sampling
+from mobius.exporter.runtime.generators import open_engine
 from mobius.exporter.runtime.lowering import lower_package
 
 PAGED = ["paged-attention"]
@@ -17,7 +19,7 @@ LOWERED_BOUND = 2e-4  # a few entries of the RoPE tables round the other way
 
 
 def worst(package, checkpoint, tables="f32"):
-    """A CUDA package has the checkpoint's weights, but rounded RoPE `tables`. Round the reference's alike."""
+    """A CUDA package has the checkpoint's weights, but rounded RoPE `tables` and centred norms. Round those alike."""
 
     def rounded(table):
         if table.is_complex():
@@ -25,6 +27,9 @@ def worst(package, checkpoint, tables="f32"):
         return table.to(DTYPES[tables]).float()
 
     model = load_reference(checkpoint)
+    for norm in model.modules():
+        if re.fullmatch(r"Qwen3(_5|Next).*RMSNorm", type(norm).__name__):
+            norm.weight.data = rounded(norm.weight.data + 1) - 1
     model.model.rotary_emb.register_forward_hook(
         lambda _, __, out: tuple(map(rounded, out)) if isinstance(out, tuple) else rounded(out)
     )
@@ -81,7 +86,7 @@ def test_small_blocks(case, name, tmp_path):
 def test_engine_generates_the_greedy_tokens(case, name, features, tmp_path):
     mobius.export(case(name), tmp_path, features=features, ep="cpu")
     prompts = [SEQUENCES[0][:250].tolist(), SEQUENCES[1].tolist(), SEQUENCES[2].tolist()]
-    replies = Engine(tmp_path).generate(prompts, Sampling(12))
+    replies = open_engine(tmp_path).generate(prompts, Sampling(12))
     model = load_reference(case(name))
     assert sum(map(len, replies)) >= 24
     for prompt, reply in zip(prompts, replies, strict=True):

@@ -9,7 +9,8 @@ from random_models import GEOMETRIES
 from traces import SEQUENCES, errors, firmly_routed, graph_trace, load_reference, reference_trace, regrets
 
 import mobius
-from mobius.exporter.runtime.engine import Engine, Sampling
+from mobius.exporter.runtime.engine import Sampling
+from mobius.exporter.runtime.generators import open_engine
 
 pytestmark = [pytest.mark.cuda, pytest.mark.parametrize("dtype", ["f16", "bf16"])]
 PAGED = ["paged-attention"]
@@ -50,7 +51,7 @@ def check_engine(checkpoint, dtype, package):
     """Graph capture is on. A token that is not the reference's best must be within the dtype's noise of it."""
     prompts = [SEQUENCES[0][:250].tolist(), SEQUENCES[1].tolist(), SEQUENCES[2].tolist()]
     overlay = {"engine": {"dynamic_batching": {"num_blocks": 64}}} if package.name == "paged" else {}
-    replies = Engine(package, overlay).generate(prompts, Sampling(16))
+    replies = open_engine(package, overlay).generate(prompts, Sampling(16))
     _, exact, rounded = references(checkpoint, dtype)
     noise = (rounded["logits"] - exact["logits"]).abs().max()
     model = load_reference(checkpoint, device="cuda")
@@ -85,10 +86,12 @@ def test_decompressed_paged_attention(case, name, dtype, cudnn, tmp_path):
     check_engine(case(name), dtype, tmp_path / "paged")
 
 
-@pytest.mark.parametrize("name", ["deepseek-v2-lite", "glm-4.7-flash", "qwen3-30b-a3b", "qwen2.5-7b"])
+@pytest.mark.parametrize("name", ["deepseek-v2-lite", "glm-4.7-flash", "qwen3-30b-a3b", "qwen2.5-7b", "qwen3.5-27b"])
 def test_one_layer_at_a_true_geometry(name, dtype, tmp_path):
     """Kernels dispatch differently here than at toy sizes."""
     one_layer = {"num_hidden_layers": 1, "vocab_size": 320, "first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]}
+    if "3.5" in name:
+        one_layer |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     with torch.device("cuda"):
         checkpoint = make_checkpoint(tmp_path / "checkpoint", **GEOMETRIES[name] | one_layer)
     for kind, features in (("paged", PAGED), ("dynamic", [])):

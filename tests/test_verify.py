@@ -80,6 +80,8 @@ def test_every_family_passes(case, name, exported):
     ("name", "options", "where"),
     [
         ("qwen3-16", {"yarn": 4}, "boundary at 256"),
+        ("qwen3.5-mtp", {"yarn": 4}, "boundary at 256"),
+        ("qwen3-next", {"quantize": "int4"}, "boundary at 256"),
         ("rope-longrope", {"context_length": 1024}, "boundary at 256"),
         ("qwen3-16", {"block_size": 16, "max_batch_size": 1}, "boundary at 256"),
         ("qwen3-16", {"block_size": 512}, "boundary at 512"),

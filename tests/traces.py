@@ -26,10 +26,14 @@ def errors(trace, reference):
     }
 
 
-def _trace(logits, buffers):
-    """`buffers` has, for each sequence, `[tokens, heads, size]` of key 0, value 0, key 1 and so on."""
+def _trace(logits, buffers, states):
+    """`buffers` has, for each sequence, `[tokens, heads, size]` of key 0, value 0, key 1 and so on.
+
+    `states` has each recurrent layer's convolution and memory, for one sequence after another.
+    """
     keys, values = (_flat(x for held in buffers for x in held[start::2]) for start in (0, 1))
-    return {"logits": torch.cat(logits).float().cpu(), "keys": keys, "values": values}
+    recurrent = {"convolutions": _flat(states[0::2]), "memories": _flat(states[1::2])} if states else {}
+    return {"logits": torch.cat(logits).float().cpu(), "keys": keys, "values": values, **recurrent}
 
 
 def load_reference(checkpoint, dtype="f32", device="cpu", **config):
@@ -38,15 +42,23 @@ def load_reference(checkpoint, dtype="f32", device="cpu", **config):
 
 @torch.no_grad()
 def reference_trace(model, sequences=SEQUENCES, cache_type=DynamicCache):
-    logits, buffers, latents = [], [], []
+    logits, buffers, latents, states = [], [], [], []
     for tokens in sequences:
-        cache = cache_type()  # with no config, it keeps what a sliding window has passed
+        # With no config, a cache keeps what a sliding window has passed.
+        cache = cache_type(config=model.config) if hasattr(model.config, "linear_key_head_dim") else cache_type()
         logits.append(model(tokens[None].to(model.device), past_key_values=cache).logits[0])
-        buffers.append([x[0].transpose(0, 1) for layer in cache.layers for x in (layer.keys, layer.values)])
+        full = [layer for layer in cache.layers if hasattr(layer, "keys")]
+        buffers.append([x[0].transpose(0, 1) for layer in full for x in (layer.keys, layer.values)])
+        for layer in (layer for layer in cache.layers if layer not in full):
+            states += [_only(layer.conv_states)[..., 1:], _only(layer.recurrent_states).transpose(-1, -2)]
         if hasattr(model.config, "kv_lora_rank"):
             rows, buffers[-1] = _latent_buffers(model, buffers[-1])
             latents += rows
-    return _trace(logits, buffers) | ({"latent": _flat(latents)} if latents else {})
+    return _trace(logits, buffers, states) | ({"latent": _flat(latents)} if latents else {})
+
+
+def _only(states):
+    return states[0] if isinstance(states, dict) else states  # by the version of transformers
 
 
 @torch.no_grad()
@@ -103,13 +115,14 @@ def regrets(model, prompt, reply):
 
 
 def graph_trace(package, sequences=SEQUENCES):
-    logits, buffers = _run_steps(Session(package, threads=1), sequences)
+    logits, buffers = _run_steps(session := Session(package, threads=1), sequences)
     record = json.loads((package / "mobius.json").read_text())
     source = json.loads(Path(record["source"]["model"], "config.json").read_text())
     if "kv_lora_rank" in source and record["options"]["features"] == ["paged-attention"]:
         latent = _flat(x for held in buffers for x in held[: source["num_hidden_layers"]])  # less a spare pool
         return {"logits": torch.cat(logits).float().cpu(), "latent": latent}
-    return _trace(logits, buffers)
+    states = [torch.from_numpy(x[i].astype("f4")) for i in range(len(logits)) for x in session.states.values()]
+    return _trace(logits, buffers, states)
 
 
 def _run_steps(session, sequences):

@@ -1,13 +1,16 @@
-"""The kinds of K/V cache. Each owns the graph's inputs and outputs, the token layout and the attention node."""
+"""The kinds of cache. Each owns the graph's inputs and outputs, the token layout and the attention node."""
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from mobius.components.dtypes import Array, DType
+from mobius.components.norm import Norm
 from mobius.components.rope import Rope, rope_tables
 from mobius.components.tensors import computed
 
@@ -23,8 +26,23 @@ class Heads:
     key_value: int
     size: int
     window: int | None = None  # tokens seen, the current one included
-    qk_norm_eps: float | None = None  # set when Q and K are normalized per head, before RoPE
+    qk_norm: Norm | None = None  # of each head of Q and K, before RoPE
     scale: float | None = None  # of the scores; 1 / sqrt(size) if unset
+
+
+@dataclass(frozen=True)
+class State:
+    """What a recurrent layer keeps for each request. A step that verifies drafts also reports an `update` to it."""
+
+    kind: str
+    dtype: DType
+    shape: tuple[int, ...]
+    update: tuple[int, ...]
+    key_heads: int | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -39,6 +57,7 @@ class Cache(ABC):
     """Hands out the runtime's buffers in its order: key 0, value 0, key 1 and so on."""
 
     input_ids: Value
+    drafts = 0  # how many tokens of a step the runtime may take back
 
     def __init__(self, g: Graph, rope: Rope, context_length: int) -> None:
         self._g = g
@@ -46,6 +65,7 @@ class Cache(ABC):
         self._rope = rope
         self._tables = rope_tables(g, rope, context_length)
         self.buffers: list[Heads] = []
+        self.states: dict[int, tuple[State, ...]] = {}  # by layer; the other layers have the buffers
 
     @abstractmethod
     def attend(self, g: Graph, qkv: Value, heads: Heads) -> Value:
@@ -63,13 +83,44 @@ class Cache(ABC):
     def _buffer_shape(self, heads: Heads, length: str) -> Shape: ...
 
     @property
+    @abstractmethod
+    def starts(self) -> Value:
+        """Where each request starts among the packed tokens, and then their number."""
+
+    def pack(self, x: Value) -> Value:
+        """The tokens of all requests back to back, with no padding."""
+        return x
+
+    def unpack(self, x: Value) -> Value:
+        return x
+
+    def capture(self) -> tuple[Value | None, Value | None]:
+        """For how many tokens of each request the runtime wants state updates, and whether it wants any."""
+        return None, None
+
+    def past_states(self, *states: State) -> list[Value]:
+        """Begin a recurrent layer."""
+        layer = self._layers
+        self.states[layer] = states
+        return [self._g.input(f"past.{layer}.{x.kind}", x.dtype, ["batch_size", *x.shape]) for x in states]
+
+    def present_state(self, state: State, present: Value, update: Value | None = None) -> None:
+        name = f"{self._layers - 1}.{state.kind}"
+        self._g.output(f"present.{name}", present, state.dtype, ["batch_size", *state.shape])
+        if update is not None:
+            self._g.output(f"update.{name}", update, state.dtype, ["batch_size", *state.update])
+
+    @property
+    def _layers(self) -> int:
+        return len(self.buffers) // 2 + len(self.states)
+
+    @property
     def bytes_per_token(self) -> int:
         return sum(heads.key_value * heads.size for heads in self.buffers) * self.dtype.itemsize
 
     def _past(self, heads: Heads) -> Value:
-        layer, is_value = divmod(len(self.buffers), 2)
+        name = f"past_key_values.{self._layers}.{'value' if len(self.buffers) % 2 else 'key'}"
         self.buffers.append(heads)
-        name = f"past_key_values.{layer}.{'value' if is_value else 'key'}"
         return self._g.input(name, self.dtype, self._buffer_shape(heads, "past_sequence_length"))
 
     def _present(self, past: Value, present: Value, heads: Heads) -> None:
@@ -83,18 +134,20 @@ class Cache(ABC):
             "do_rotary": 1,
             "rotary_interleaved": int(self._rope.interleaved),
             "local_window_size": heads.window,
-            "qk_norm_epsilon": heads.qk_norm_eps,
+            "qk_norm_epsilon": heads.qk_norm and heads.qk_norm.eps,
             "scale": heads.scale,
         }
         return {name: value for name, value in attributes.items() if value is not None}
 
     @staticmethod
     def _qk_norm(g: Graph, heads: Heads) -> list[Value | None]:
-        return [g.parameter(f"{x}_norm.weight", heads.size) if heads.qk_norm_eps else None for x in "qk"]
+        return [heads.qk_norm.weight(g[f"{x}_norm"]) if heads.qk_norm else None for x in "qk"]
 
 
 class PagedCache(Cache):
     """For the Engine: the tokens of all requests lie back to back, and K and V live in pools of blocks."""
+
+    drafts = 7  # the most that the Engine verifies
 
     def __init__(self, g: Graph, rope: Rope, context_length: int, narrowing: Narrowing | None = None) -> None:
         super().__init__(g, rope, context_length)
@@ -130,6 +183,17 @@ class PagedCache(Cache):
         shape = heads.key_value, heads.size
         scales = computed("cache scales", shape, lambda rows: narrowing.ranges(buffer)[rows] / top, DType.F32)
         return g.store("scales", replace(scales, view=(heads.key_value, 1, heads.size)))
+
+    @property
+    def starts(self) -> Value:
+        return self._layout[0]
+
+    def capture(self) -> tuple[Value, Value]:
+        g = self._g
+        return g.once(
+            "capture",
+            lambda: (g.input("capture_count", "int32", ["batch_size"]), g.input("capture_active", "int32", [1])),
+        )
 
     def wanted_rows(self, x: Value) -> Value:
         return self._g.op.Gather(x, self._logits_indices)
@@ -173,7 +237,7 @@ class DynamicCache(Cache):
     def __init__(self, g: Graph, rope: Rope, context_length: int) -> None:
         super().__init__(g, rope, context_length)
         self.input_ids = g.input("input_ids", "int64", ["batch_size", "sequence_length"])
-        mask = g.input("attention_mask", "int64", ["batch_size", "total_sequence_length"])
+        self._mask = mask = g.input("attention_mask", "int64", ["batch_size", "total_sequence_length"])
         last_position = g.op.Sub(g.op.ReduceSum(g.cast(mask, "int32"), [1], keepdims=0), g.constant(1, "int32"))
         self._lengths = last_position, g.cast(g.op.Gather(g.op.Shape(mask), 1), "int32")
 
@@ -188,6 +252,32 @@ class DynamicCache(Cache):
         self._present(keys, new_keys, heads)
         self._present(values, new_values, heads)
         return y
+
+    @cached_property
+    def _packing(self) -> tuple[Value, Value, Value]:
+        """The starts; each packed token's place in the batch; and the packed token that stands for each place.
+
+        A recurrent state must never see padding. That follows a prompt, and a step of one token has none.
+        """
+        g, op = self._g, self._g.op
+        width = op.Shape(self.input_ids, start=1)
+        counts = op.ReduceSum(op.Slice(self._mask, op.Neg(width), op.Shape(self._mask, start=1), [1]), [1])
+        counts = op.Max(g.cast(counts, "int32"), g.constant(1, "int32"))
+        real = op.Less(g.cast(op.Range(0, op.Squeeze(width), 1), "int32"), counts)
+        flat = g.cast(op.Reshape(real, [-1]), "int32")
+        sources = op.Reshape(op.Sub(op.CumSum(flat, 0), g.constant(1, "int32")), op.Shape(self.input_ids))
+        starts = op.Concat(g.constant([0], "int32"), op.CumSum(op.Reshape(counts, [-1]), 0), axis=0)
+        return starts, op.Reshape(op.NonZero(flat), [-1]), sources
+
+    @property
+    def starts(self) -> Value:
+        return self._packing[0]
+
+    def pack(self, x: Value) -> Value:
+        return self._g.op.Gather(self._g.op.Flatten(x, axis=2), self._packing[1])
+
+    def unpack(self, x: Value) -> Value:
+        return self._g.op.Gather(x, self._packing[2])
 
     def wanted_rows(self, x: Value) -> Value:
         return x

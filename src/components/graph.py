@@ -41,11 +41,13 @@ class Ops:
     """`ops.Add(x, 1)` emits a node. Python ints, and lists of them, become int64 constants."""
 
     # Those with several outputs. Every other op gives one value.
+    GatedDeltaNet: Callable[..., tuple[Value, ...]]
     GroupQueryAttention: Callable[..., tuple[Value, ...]]
     PagedAttention: Callable[..., tuple[Value, ...]]
     SkipSimplifiedLayerNormalization: Callable[..., tuple[Value, ...]]
     Split: Callable[..., tuple[Value, ...]]
     TopK: Callable[..., tuple[Value, ...]]
+    VarlenCausalConvWithState: Callable[..., tuple[Value, ...]]
 
     def __init__(self, emit: Callable[..., Any]) -> None:
         self._emit = emit

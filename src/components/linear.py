@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import TYPE_CHECKING
 
 from mobius.components.dtypes import DType
 from mobius.components.quantize import Quantized, combine, quantize
-from mobius.components.tensors import Weight, cast, concatenate, transpose
+from mobius.components.tensors import Weight, cast, concatenate, split, transpose
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Value
@@ -17,27 +18,85 @@ if TYPE_CHECKING:
 STORED = "stored"  # the weight format that keeps a checkpoint's own quantization, and adds none
 
 
+@dataclass(frozen=True)
+class Part:
+    """Of a projection whose rows fall into `groups` runs of `period`: the same `rows` of each run."""
+
+    groups: int
+    period: int
+    rows: slice
+
+    def of(self, weight: Weight) -> Weight:
+        if len(weight.shape) == 1:
+            return replace(picked := transpose(self.of(transpose(weight))), shape=(picked.columns,))
+        step = math.gcd(self.period, self.rows.start, self.rows.stop)
+        pieces = split(weight, weight.rows // step)
+        picked = concatenate(
+            [x for i, x in enumerate(pieces) if self.rows.start <= i * step % self.period < self.rows.stop]
+        )
+        return replace(picked, stored=weight.stored and combine(lambda x: self.of(x[0]), [weight.stored]))
+
+
+Outputs = Mapping[str, int | Part]  # projections by name, each with its width; or `name:part`, with the part
+
+
+def parts(name: str, groups: int, **sizes: int) -> list[Outputs]:
+    """The parts of a projection that holds `groups` runs, each of these pieces in turn."""
+    ends, period = accumulate(sizes.values()), sum(sizes.values())
+    return [
+        {f"{name}:{x}": Part(groups, period, slice(end - sizes[x], end))} for x, end in zip(sizes, ends, strict=True)
+    ]
+
+
 def linear(
-    g: Graph, x: Value, inputs: int, outputs: Mapping[str, int], bias: bool = False, sensitive: Collection[str] = ()
+    g: Graph, x: Value, inputs: int, outputs: Outputs, bias: bool = False, sensitive: Collection[str] = ()
 ) -> Value:
-    """The checkpoint's projections named in `outputs`, side by side: one matrix product for each weight format."""
-    weights = {name: g[name].weight("weight", width, inputs) for name, width in outputs.items()}
-    codes = {name: encode(g, weight, name in sensitive) for name, weight in weights.items()}
-    products = []
-    for form, group in groupby(outputs, lambda name: (quantized := codes[name]) and quantized.format):
+    """The checkpoint's projections named in `outputs`, side by side."""
+    return linears(g, x, inputs, [outputs], bias, sensitive)[0]
+
+
+def linears(
+    g: Graph,
+    x: Value,
+    inputs: int,
+    results: Sequence[Outputs],
+    bias: bool = False,
+    sensitive: Collection[str] = (),
+    wide: Collection[str] = (),
+) -> list[Value]:
+    """Several results of one input, from one matrix product for each weight format. `wide` ones are not quantized."""
+    owners = {name: i for i, outputs in enumerate(results) for name in outputs}
+    weights = {name: _take(g, name, results[i][name], "weight", inputs) for name, i in owners.items()}
+    modules = {name: name.partition(":")[0] for name in owners}
+    codes = {name: None if x in wide else encode(g, weights[name], x in sensitive) for name, x in modules.items()}
+    pieces: list[list[Value]] = [[] for _ in results]
+    for form, group in groupby(owners, lambda name: (quantized := codes[name]) and quantized.format):
         names = list(group)
         scope = g["+".join(names)]
         if form is None:
-            products.append(project(scope, x, concatenate([weights[name] for name in names])))
+            y = project(scope, x, concatenate([weights[name] for name in names]))
         else:
             joined = combine(concatenate, [quantized for name in names if (quantized := codes[name])])
-            products.append(_Stored.of(scope, joined, inputs).multiply(x))
-    packed = g["+".join(outputs)]
-    y = products[0] if len(products) == 1 else packed.op.Concat(*products, axis=-1)
-    if bias:
-        biases = concatenate([g[name].weight("bias", width) for name, width in outputs.items()])
-        y = packed.op.Add(y, packed.store("bias", biases))
-    return y
+            y = _Stored.of(scope, joined, inputs).multiply(x)
+        widths = {i: sum(weights[name].rows for name in run) for i, run in groupby(names, owners.__getitem__)}
+        ys = scope.op.Split(y, list(widths.values()), axis=-1, outputs=len(widths)) if len(widths) > 1 else [y]
+        for i, piece in zip(widths, ys, strict=True):
+            pieces[i].append(piece)
+
+    def whole(outputs: Outputs, pieces: list[Value]) -> Value:
+        packed = g["+".join(outputs)]
+        y = pieces[0] if len(pieces) == 1 else packed.op.Concat(*pieces, axis=-1)
+        if not bias:
+            return y
+        return packed.op.Add(y, packed.store("bias", concatenate([_take(g, *x, "bias") for x in outputs.items()])))
+
+    return list(map(whole, results, pieces))
+
+
+def _take(g: Graph, name: str, rows: int | Part, tensor: str, *columns: int) -> Weight:
+    if isinstance(rows, int):
+        return g[name].weight(tensor, rows, *columns)
+    return rows.of(g[name.partition(":")[0]].weight(tensor, rows.groups * rows.period, *columns))
 
 
 def project(g: Graph, x: Value, weight: Weight) -> Value:

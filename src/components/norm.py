@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+
+from mobius.components.dtypes import DType
+from mobius.components.tensors import cast
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Value
@@ -13,10 +16,17 @@ if TYPE_CHECKING:
 class Norm:
     size: int
     eps: float
+    centred: bool = False  # the checkpoint holds each weight less one
+
+    def weight(self, g: Graph) -> Value:
+        if not self.centred:
+            return g.parameter("weight", self.size)
+        stored = g.weight("weight", self.size, dtype=DType.F32)
+        return g.store("weight", cast(replace(stored, read=lambda *tile: stored.read(*tile) + 1), g.dtype))
 
 
 def rms_norm(g: Graph, x: Value, norm: Norm) -> Value:
-    return g.op.SimplifiedLayerNormalization(x, g.parameter("weight", norm.size), axis=-1, epsilon=norm.eps)
+    return g.op.SimplifiedLayerNormalization(x, norm.weight(g), axis=-1, epsilon=norm.eps)
 
 
 def add_rms_norm(g: Graph, x: Value, residual: Value | None, norm: Norm) -> tuple[Value, Value]:
@@ -24,6 +34,6 @@ def add_rms_norm(g: Graph, x: Value, residual: Value | None, norm: Norm) -> tupl
     if residual is None:
         return rms_norm(g, x, norm), x
     y, total = g.contrib.SkipSimplifiedLayerNormalization(
-        x, residual, g.parameter("weight", norm.size), epsilon=norm.eps, outputs=[True, False, False, True]
+        x, residual, norm.weight(g), epsilon=norm.eps, outputs=[True, False, False, True]
     )
     return y, total

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -14,6 +15,7 @@ from mobius.components.tensors import Weight
 from mobius.exporter.jsonfile import over_limit
 from mobius.exporter.shard import DTYPES, MAX_NAME, Entry, Shard, is_plain
 from mobius.exporter.source import INDEX, MERGE_ADAPTER, SINGLE, Source
+from mobius.tasks.decoder import DRAFT_HEAD
 
 MAX_SHARDS = 2048  # DeepSeek-V3 has 163
 MAX_TENSORS = 250_000  # Kimi-K2 has 140,000
@@ -88,6 +90,8 @@ class Account:
         refuse_any(self._problems)
 
     def _note(self, problem: Problem) -> None:
+        if re.search(rf"[ .]{DRAFT_HEAD}\.", problem.cause):
+            problem = replace(problem, fix=f"{problem.fix} If this is a prediction head, --no-mtp leaves it out.")
         if len(self._problems) == MAX_LISTED:
             raise Refused(*self._problems, Problem("More tensors are wrong than are listed here.", _MISMATCH))
         self._problems.append(problem)

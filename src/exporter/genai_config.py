@@ -9,7 +9,7 @@ from mobius.tasks.config import DecoderConfig
 from mobius.tasks.task import Target
 
 FILE = "genai_config.json"
-MODEL = "model.onnx"
+MODEL, DRAFT_HEAD = "model.onnx", "mtp.onnx"
 
 # The Engine takes this share of 90% of the free memory, and the allocator may round every pool up to twice its size.
 # That leaves over a quarter for activations and captured graphs.
@@ -29,7 +29,7 @@ def genai_config(
     if target.quantize:
         # The fast integer kernels are off by default, and take no bias, which this fusion would hand them.
         cuda |= {"ep.cuda.fpa_intb_gemm": "1", "optimization.disable_specified_optimizers": "MatMulNBitsFusion"}
-    result = {
+    result: dict[str, Any] = {
         "model": {
             "type": "decoder",
             "vocab_size": config.vocabulary,
@@ -38,7 +38,7 @@ def genai_config(
             "decoder": {
                 "filename": MODEL,
                 "hidden_size": config.norm.size,
-                "num_hidden_layers": len(cache.buffers) // 2,
+                "num_hidden_layers": len(cache.buffers) // 2 + len(cache.states),
                 "num_attention_heads": cache.buffers[0].query,
                 "num_key_value_heads": cache.buffers[0].key_value,
                 "head_size": cache.buffers[0].size,
@@ -58,14 +58,53 @@ def genai_config(
         "search": {"max_length": target.context_length, "past_present_share_buffer": True, **generation.search},
     }
     if target.paged:
+        heads = cache.buffers[0]
+        head_bytes = 2 * heads.key_value * heads.size * target.dtype.itemsize if config.draft_layer else 0
         if target.cuda:
             pool = _cuda_pool(target.block_size, memory)
         else:
-            pool = cpu_pool(target.context_length, target.block_size, cache.bytes_per_token)
+            pool = cpu_pool(target.context_length, target.block_size, cache.bytes_per_token, head_bytes)
         result["engine"] = {
             "dynamic_batching": {"block_size": target.block_size, "max_batch_size": target.max_batch_size, **pool}
         }
+    if cache.states:
+        _add_states(result["model"]["decoder"], cache)
+    if config.draft_layer:
+        _add_draft_head(result["model"])
+    elif cache.states and target.paged:
+        # A recurrent state joins the prefix cache only from a step that ends on a block boundary.
+        result["search"]["chunk_size"] = max(target.block_size, 512 if target.cuda else 256)
     return result
+
+
+def _add_states(decoder: dict[str, Any], cache: Cache) -> None:
+    layers, states = list(cache.states), next(iter(cache.states.values()))
+    decoder["inputs"] |= {f"past_{x.kind}_names": f"past.%d.{x.kind}" for x in states}
+    decoder["outputs"] |= {f"present_{x.kind}_names": f"present.%d.{x.kind}" for x in states}
+    if not cache.drafts:
+        return
+    decoder["state_update_capacity"] = cache.drafts
+    decoder["inputs"] |= {"state_update_capture_count": "capture_count", "state_update_active": "capture_active"}
+    decoder["outputs"]["state_update_conv_value_names"] = "update.%d.conv"
+    decoder["outputs"]["state_update_recurrent_capsule_names"] = "update.%d.recurrent"
+    paged = [layer for layer in range(decoder["num_hidden_layers"]) if layer not in layers]
+    decoder["state_groups"] = [{"kind": "paged_kv", "layer_ids": paged}]
+    for state in states:
+        update = {"capacity": cache.drafts, **({"key_head_count": state.key_heads} if state.key_heads else {})}
+        decoder["state_groups"].append({"kind": f"fixed_{state.kind}", "layer_ids": layers, "state_update": update})
+
+
+def _add_draft_head(model: dict[str, Any]) -> None:
+    decoder = model["decoder"]
+    decoder["outputs"]["hidden_states"] = "hidden_states"
+    model["mtp"] = {
+        "filename": DRAFT_HEAD,
+        "num_hidden_layers": 1,
+        **{key: decoder[key] for key in ("num_key_value_heads", "head_size")},
+        "main_hidden_states": "hidden_states",
+        "inputs": {"hidden_states": "hidden_states"},
+        "outputs": {"hidden_states": "hidden_states_out"},
+    }
 
 
 def _cuda_pool(block_size: int, memory: Fit | None) -> dict[str, Any]:
@@ -73,8 +112,10 @@ def _cuda_pool(block_size: int, memory: Fit | None) -> dict[str, Any]:
     return {**size, "max_scheduled_tokens": SCHEDULED_TOKENS}
 
 
-def cpu_pool(context_length: int, block_size: int, bytes_per_token: int) -> dict[str, Any]:
+def cpu_pool(context_length: int, block_size: int, bytes_per_token: int, head_bytes: int) -> dict[str, Any]:
     """Room for one request of full length, or more where that is cheap. Pages take memory only once they are used."""
     tokens = max(context_length, min(16 * context_length, CPU_POOL_BYTES // bytes_per_token))
+    blocks = max(-(-tokens // block_size), 16)
+    blocks += -(-blocks * head_bytes // bytes_per_token)  # the Engine takes a prediction head's pools out of these
     # A step's scores take heads x scheduled tokens x context floats.
-    return {"num_blocks": max(-(-tokens // block_size), 16), "max_scheduled_tokens": 512}
+    return {"num_blocks": blocks, "max_scheduled_tokens": 512}

@@ -16,7 +16,7 @@ from mobius.components.tensors import Weight, cast, equal
 from mobius.exporter.checkpoint import MAX_LISTED
 from mobius.exporter.shard import DTYPES, Entry, Shard
 from mobius.exporter.source import Source
-from mobius.tasks.decoder import EMBEDDING, HEAD
+from mobius.tasks.decoder import EMBEDDING, HEAD, VISION
 
 if TYPE_CHECKING:
     from mobius.exporter.weights import Ledger
@@ -30,7 +30,7 @@ _KNOWN = re.compile(
     r"|megatron_core|qalora_group_size"
 )
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base model's weights
-_KEY = re.compile(r"base_model\.model\.(?:model\.|(?=lm_head\.))(.+)")
+_KEY = re.compile(r"base_model\.model\.(model\.(?:language_model\.)?|(?=lm_head\.))(.+)")
 _TWINS = {EMBEDDING: HEAD, HEAD: EMBEDDING}
 _MERGE = "Merge it with peft's merge_and_unload() if peft can, and export the result without --adapter."
 _OTHER_BASE = "Export the model that the adapter was trained on. If its vocabulary was resized, save it at that size."
@@ -46,20 +46,23 @@ class Adapter:
         source.fetch([TENSORS])
         self.entries: dict[str, Entry] = {}
         self.updates: dict[str, tuple[int, float]] = {}  # each module's rank and scale
+        root = "model."  # of the decoder's modules, as the adapter's patterns see them
         for entry in Shard(source, TENSORS).entries():
             key = _KEY.fullmatch(entry.name)
-            self.entries[key[1].replace(".base_layer.", ".") if key else f"?{entry.name}"] = entry
+            if not (key and key[2].startswith(f"{VISION}.")):
+                self.entries[key[2].replace(".base_layer.", ".") if key else f"?{entry.name}"] = entry
+                root = (key and key[1]) or root
         for name in list(self.entries):  # a layer in modules_to_save that is also saved as an embedding comes thrice
             if (plain := re.sub(r"\.(modules_to_save|original_module)\.", ".", name)) != name and plain in self.entries:
                 del self.entries[name]
         try:
             for module in {name.rpartition(".lora_")[0] for name in self.entries} - {""}:
-                if _is_target(config, path := module if module == "lm_head" else f"model.{module}"):
+                if _is_target(config, path := module if module == "lm_head" else root + module):
                     rank = _setting(config, "rank_pattern", "r", path)
                     alpha = _setting(config, "alpha_pattern", "lora_alpha", path)
                     self.updates[module] = rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
             copies = tuple(f"{module}.weight" for module in config.get("modules_to_save") or ())
-            self.copied = {name for name in _TWINS if f"model.{name}".endswith(copies)}
+            self.copied = {name for name in _TWINS if (root + name).endswith(copies)}
         except (re.error, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             cause = f"{CONFIG} has an impossible rank, alpha or pattern of modules: {error}."
             raise Refused(Problem(cause, _SAVE)) from None
@@ -99,7 +102,7 @@ def _is_target(config: dict[str, Any], path: str) -> bool:
             return names == "all-linear" or bool(re.fullmatch(names, path))
         return any(f".{path}".endswith(f".{name}") for name in names)
 
-    layers, layer = config.get("layers_to_transform"), re.match(r"model\.layers\.(\d+)\.", path)
+    layers, layer = config.get("layers_to_transform"), re.search(r"model\.layers\.(\d+)\.", path)
     if layer and layers not in (None, []) and int(layer[1]) not in np.ravel(layers):
         return False
     if path == "lm_head" and config.get("ensure_weight_tying") and _is_target(config, "model.embed_tokens"):

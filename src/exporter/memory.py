@@ -13,6 +13,7 @@ from mobius.components.cache import Cache
 from mobius.components.errors import Problem, Refused
 from mobius.components.mla import LatentAttention
 from mobius.components.moe import Experts
+from mobius.components.recurrent import GatedDelta
 from mobius.tasks.config import DecoderConfig, Layer
 from mobius.tasks.task import Target
 
@@ -21,6 +22,8 @@ SCHEDULED_TOKENS = 4096  # in one step
 CONTEXT_BYTES = 800 * MIB  # CUDA, cuBLAS and cuDNN
 CAPTURE_BYTES_PER_LAYER = 4 * MIB  # of all 64 captured graphs
 SAMPLER_BYTES = 36  # for each token of the vocabulary
+STATE_COPIES = 5  # of a recurrent state, for each slot of the batch: two in use, two staged, one in the prefix cache
+STATE_BUDGET = 8 * GIB
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,14 @@ class Fit:
     cache: int
     cache_tokens: int
     requests: dict[int, int]
+
+
+def default_batch(target: Target, config: DecoderConfig) -> int:
+    """The target's, halved until the recurrent states fit their budget. The Engine allocates them all at the start."""
+    batch = target.max_batch_size
+    while batch > 1 and batch * STATE_COPIES * config.state_bytes(target.dtype) > STATE_BUDGET:
+        batch //= 2
+    return batch
 
 
 def fit(budget: int, weights: Sequence[int], config: DecoderConfig, target: Target, cache: Cache) -> Fit:
@@ -108,8 +119,12 @@ def _session_arena(config: DecoderConfig, target: Target) -> int:
 
 
 def _activations(layer: Layer, hidden: int, target: Target) -> int:
-    attention, mlp, heads = layer.attention, layer.mlp, layer.attention.heads
-    width = 4 * hidden + 2 * (heads.query + heads.key_value) * heads.size
+    attention, mlp, width = layer.attention, layer.mlp, 4 * hidden
+    if isinstance(attention, GatedDelta):
+        width += 4 * attention.channels
+    else:
+        heads = attention.heads
+        width += 2 * (heads.query + heads.key_value) * heads.size
     if isinstance(attention, LatentAttention):
         width += 4 * heads.query * (attention.latent_heads if target.absorbed else heads).size
     if not isinstance(mlp, Experts):

@@ -38,6 +38,7 @@ class Options:
     gpu_memory: int | str | None = None
     quantize: str | None = None
     kv_cache: str | None = None
+    mtp: bool = True
 
     def target(self, default_length: int, stored: DType | None = None, prequantized: bool = False) -> Target:
         """Fill in the defaults. `stored` is the checkpoint's own type, once that is known."""
@@ -55,6 +56,7 @@ class Options:
             gpu_memory=_bytes(self.gpu_memory),
             quantize=None if self.quantize == "none" else self.quantize or (STORED if prequantized else None),
             kv_cache=CACHE_TYPES.get(str(self.kv_cache)),
+            mtp=self.mtp,
         )
 
     @property

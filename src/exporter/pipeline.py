@@ -33,6 +33,7 @@ def export(
     quantize: str | None = None,
     kv_cache: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    mtp: bool = True,
     dry_run: bool = False,
     progress: bool = False,
 ) -> Summary:
@@ -45,7 +46,7 @@ def export(
     listed = ",".join([features] if isinstance(features, str) else map(str, features)).split(",")
     names = tuple(sorted({name.strip() for name in listed} - {""}))
     sizes = context_length, block_size, max_batch_size, yarn, gpu_memory
-    options = Options(names, ep.lower(), dtype.lower(), runtime, *sizes, quantize, kv_cache)
+    options = Options(names, ep.lower(), dtype.lower(), runtime, *sizes, quantize, kv_cache, mtp)
     try:
         source = Source.locate(model, revision, progress)
         lora = None if adapter is None else Source.locate(adapter)
@@ -86,17 +87,20 @@ def _export(plan: Plan, out: Path, dry_run: bool, progress: bool) -> Summary:
 
 
 def _write(package: Package, folder: Path, progress: bool) -> None:
+    from mobius.exporter.draft_head import write_head
     from mobius.exporter.writer import write_model
 
     write_model(package.graph, folder, progress)
     for name, content in package.files.items():
         (folder / name).write_bytes(content)
+    if package.draft_head:
+        write_head(package.draft_head, folder)
 
 
 def _probe(plan: Plan) -> Package:
     """The model with a wide cache, for this machine's CPU. In int8 it needs a quarter of the memory."""
     target = replace(plan.target, ep="cpu", dtype=DType.F32, quantize="int8", kv_cache=None, gpu_memory=None)
-    return replace(plan, target=target).build()
+    return replace(plan, config=replace(plan.config, draft_layer=None), target=target).build()
 
 
 def _calibrate(plan: Plan, probe: Package, folder: Path, progress: bool) -> list[Array]:

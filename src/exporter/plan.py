@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from mobius.exporter.checkpoint import Checkpoint
 from mobius.exporter.generation import Generation, parse_generation
 from mobius.exporter.jsonfile import encode
 from mobius.exporter.lora import Adapter
-from mobius.exporter.memory import Fit, fit
+from mobius.exporter.memory import Fit, default_batch, fit
 from mobius.exporter.options import Options
 from mobius.exporter.preflight import preflight
 from mobius.exporter.prequantized import parse_scheme
@@ -24,7 +24,7 @@ from mobius.exporter.source import Source
 from mobius.exporter.tokenizer import TokenizerFiles, prepare_tokenizer, tokenizer_source
 from mobius.exporter.weights import Weights
 from mobius.tasks.config import DecoderConfig
-from mobius.tasks.decoder import HEAD, build_decoder
+from mobius.tasks.decoder import DRAFT_HEAD, HEAD, build_decoder, build_draft_head
 from mobius.tasks.task import Target
 
 if TYPE_CHECKING:
@@ -36,8 +36,9 @@ class Package:
     """A package whose weights are still lazy."""
 
     graph: ir.Model
+    draft_head: ir.Model | None
     cache: Cache
-    files: dict[str, bytes]  # all but the graph's two
+    files: dict[str, bytes]  # all but the graphs and their data
     weights: dict[str, int]  # the bytes of each
     memory: Fit | None
     ranges: list[Array]  # for an 8-bit cache, to be filled before the graph is written
@@ -85,6 +86,10 @@ class Plan:
         config = preflight(values, options, problems, prequantized=scheme is not None)
         weights = Weights(Checkpoint(source), scheme, adapter, config.tied)
         target = options.target(config.positions.default_length, weights.checkpoint.dtype, scheme is not None)
+        if options.max_batch_size is None:
+            target = replace(target, max_batch_size=default_batch(target, config))
+        if not (target.mtp and target.paged and _has_one_layer_head(weights.checkpoint)):
+            config = replace(config, draft_layer=None)
         tokenizer = prepare_tokenizer(tokenizer_source(source, lora), config.vocabulary, values)
         generation = parse_generation(source, values, tokenizer, config.vocabulary)
         return Plan(source, values, config, target, weights, tokenizer, generation)
@@ -92,6 +97,7 @@ class Plan:
     def build(self) -> Package:
         """Building the graph checks every tensor's header."""
         from mobius.components.graph import Graph  # loads onnxscript, which a refusal from the config must not wait for
+        from mobius.exporter import draft_head
         from mobius.exporter.writer import DATA, weight_sizes
 
         config, target, ledger = self.config, self.target, self.weights.open()
@@ -99,19 +105,38 @@ class Plan:
         g = Graph(ledger, target.dtype, target.cuda, target.quantize)
         narrowing = Narrowing(target.kv_cache, ranges.__getitem__) if target.kv_cache else None
         cache = build_decoder(g, config, target, narrowing)
+        graph, head = g.finish(), None
+        if config.draft_layer:
+            g = Graph(ledger, target.dtype, target.cuda, target.quantize)
+            build_draft_head(g, config, config.draft_layer, target)
+            head = g.finish()
         if HEAD in ledger:
             ledger.take(HEAD, (config.vocabulary, config.norm.size))  # a tied model may store a second copy
-        extra = (f"layers.{len(config.layers) + i}." for i in range(config.prediction_layers))
-        # Only a prediction layer has this tensor. Any other layer past the last means that config.json is wrong.
-        ledger.close([f"{re.escape(layer)}.*" for layer in extra if f"{layer}eh_proj.weight" in ledger])
-        graph = g.finish()
+        ledger.close([f"{re.escape(prefix)}\\..*" for prefix in self.left_out])
 
-        sizes = weight_sizes(graph)
+        sizes = (weight_sizes(head) if head else {}) | weight_sizes(graph)
         memory = fit(target.gpu_memory, list(sizes.values()), config, target, cache) if target.gpu_memory else None
         settings = genai_config.genai_config(config, target, cache, self.generation, memory)
         files = {**self.tokenizer.files, genai_config.FILE: encode(settings)}
         lora = self.weights.adapter.source if self.weights.adapter else None
-        names = [genai_config.MODEL, DATA, *files]
+        names = [genai_config.MODEL, DATA, *(draft_head.FILES if head else ()), *files]
         record = manifest.manifest(self.source, self.values["model_type"], lora, target, names)
         files[manifest.FILE] = encode(record)
-        return Package(graph, cache, files, sizes, memory, ranges)
+        return Package(graph, head, cache, files, sizes, memory, ranges)
+
+    @property
+    def left_out(self) -> list[str]:
+        """The prefixes of the checkpoint's tensors that the package knowingly does without."""
+        config, names = self.config, self.weights.checkpoint.entries
+        extra = (f"layers.{len(config.layers) + i}" for i in range(config.prediction_layers))
+        # Only a prediction layer has this tensor. Any other layer past the last means that config.json is wrong.
+        layers = [layer for layer in extra if f"{layer}.eh_proj.weight" in names]
+        roots = {name.partition(".")[0] for name in names}
+        parts = roots & set(config.attachments) - ({DRAFT_HEAD} if config.draft_layer else set())
+        return [*layers, *sorted(parts)]
+
+
+def _has_one_layer_head(checkpoint: Checkpoint) -> bool:
+    """GenAI runs a head of one layer, which takes the model's embedding."""
+    names = [name for name in checkpoint.entries if name.startswith(f"{DRAFT_HEAD}.")]
+    return bool(names) and not any(re.search(r"\.layers\.[1-9]|\.embed_tokens\.", name) for name in names)

@@ -20,6 +20,7 @@ def preflight(
     task = TASKS.get(str(values.get("model_type")))
     if task is None:
         raise Refused(*problems, _no_task(values))
+    values = task.text_values(values)
     config, raw = _parse(task, values)
     if options.yarn and options.yarn > 1 and not raw.problems:
         if type(config.positions.rope) is Rope:
@@ -34,7 +35,8 @@ def preflight(
 
 
 def _parse(task: Task, values: dict[str, Any]) -> tuple[DecoderConfig, RawConfig]:
-    raw = RawConfig({**task.defaults, **{k: v for k, v in values.items() if v is not None or k not in task.defaults}})
+    given = {key: value for key, value in values.items() if value is not None or key not in task.defaults}
+    raw = RawConfig({**task.defaults, **given}, "text_config." if task.nested else "")
     return task.parse(raw), raw
 
 

@@ -11,6 +11,7 @@ from mobius.exporter.memory import Fit
 from mobius.exporter.options import BLOCK_SIZE
 from mobius.exporter.plan import Package, Plan
 from mobius.exporter.source import SINGLE
+from mobius.tasks.decoder import VISION
 from mobius.tasks.task import DECOMPRESSED_ATTENTION
 
 
@@ -32,6 +33,8 @@ class Summary:
     context_length: int
     size_bytes: int
     cache_bytes_per_token: int
+    state_bytes_per_request: int
+    max_batch_size: int | None
     gpu_memory: Fit | None
     files: tuple[str, ...]
     notes: tuple[str, ...]
@@ -55,6 +58,8 @@ def summarize(plan: Plan, package: Package, out: Path, written: int | None) -> S
         context_length=target.context_length,
         size_bytes=written or package.size,
         cache_bytes_per_token=package.cache.bytes_per_token,
+        state_bytes_per_request=plan.config.state_bytes(target.dtype),
+        max_batch_size=target.max_batch_size if target.paged else None,
         gpu_memory=package.memory,
         files=tuple(json.loads(package.files[manifest.FILE])["files"]),
         notes=(*_notes(plan, package), *plan.tokenizer.notes, *plan.generation.notes),
@@ -64,8 +69,12 @@ def summarize(plan: Plan, package: Package, out: Path, written: int | None) -> S
 def _notes(plan: Plan, package: Package) -> Iterator[str]:
     """What the package leaves out, and what a choice costs."""
     values, checkpoint, config, target = plan.values, plan.weights.checkpoint, plan.config, plan.target
-    if any(name.startswith(f"layers.{len(config.layers)}.") for name in checkpoint.entries):
+    if VISION in (left_out := plan.left_out):
+        yield "The vision tower is left out: the package takes text only."
+    if set(left_out) - {VISION}:
         yield "The checkpoint's next-token-prediction layers are left out. They only draft; the output is the same."
+    if package.draft_head:
+        yield "The Engine drafts with the MTP head, and then has no prefix cache. For long shared prompts: --no-mtp."
     if SINGLE not in checkpoint.shards and plan.source.has(SINGLE):
         yield f"The weights are the shards that the index lists. {SINGLE}, which transformers prefers, was not read."
     if values.get("auto_map"):
@@ -80,7 +89,7 @@ def _notes(plan: Plan, package: Package) -> Iterator[str]:
         yield f"The latent cache is small, but its kernel is slow. Add --features {DECOMPRESSED_ATTENTION} for speed."
     elif target.cuda and target.block_size < BLOCK_SIZE:
         yield f"Blocks under {BLOCK_SIZE} tokens can miss FlashAttention, and then run on much slower kernels."
-    heads = config.layers[0].attention.heads
+    heads = package.cache.buffers[0]
     group = heads.query // heads.key_value
     if target.cuda and target.kv_cache and (heads.size not in (64, 128, 256) or group not in (4, 6, 8, 16, 32)):
         yield (

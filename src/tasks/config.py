@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from mobius.components.attention import Attention
 from mobius.components.cache import Heads
+from mobius.components.dtypes import DType
 from mobius.components.mla import LatentAttention
 from mobius.components.mlp import MLP
 from mobius.components.moe import Experts
 from mobius.components.norm import Norm
+from mobius.components.recurrent import GatedDelta
 from mobius.tasks.positions import Positions, parse_positions
 from mobius.tasks.raw import MAX_HEADS, MAX_LAYERS, MAX_POSITIONS, RawConfig
 
@@ -29,7 +31,7 @@ _NEUTRAL = {
 
 @dataclass(frozen=True)
 class Layer:
-    attention: Attention | LatentAttention
+    attention: Attention | LatentAttention | GatedDelta
     mlp: MLP | Experts
 
 
@@ -44,10 +46,17 @@ class DecoderConfig:
     embedding_scale: float = 1
     logit_scale: float = 1
     prediction_layers: int = 0  # that may follow the last layer in the checkpoint, and are left out
+    draft_layer: Layer | None = None  # of the multi-token prediction head, if the package is to have one
+    attachments: tuple[str, ...] = ()  # prefixes of tensors that the model's text does not depend on
 
     @property
     def latent(self) -> bool:
         return isinstance(self.layers[0].attention, LatentAttention)
+
+    def state_bytes(self, dtype: DType) -> int:
+        """What the recurrent layers keep for one request, whatever its length."""
+        recurrent = (layer.attention for layer in self.layers if isinstance(layer.attention, GatedDelta))
+        return sum(state.size for layer in recurrent for state in layer.states(dtype))
 
 
 def layer_count(raw: RawConfig) -> int:
@@ -57,7 +66,7 @@ def layer_count(raw: RawConfig) -> int:
 def parse_decoder(
     raw: RawConfig,
     positions: Positions,
-    attention: Sequence[Attention | LatentAttention],
+    attention: Sequence[Attention | LatentAttention | GatedDelta],
     mlps: Sequence[MLP | Experts],
 ) -> DecoderConfig:
     raw.choice("hidden_act", ("silu", "swish"))
@@ -93,9 +102,9 @@ def parse_grouped_query(
     """A decoder of grouped-query attention and gated MLPs. `windows` has one entry for each layer."""
     hidden, query = raw.integer("hidden_size"), raw.integer("num_attention_heads", most=MAX_HEADS)
     key_value, size = raw.integer("num_key_value_heads", query), raw.integer("head_dim", max(hidden // query, 1))
-    eps = raw.number("rms_norm_eps") if qk_norm else None
+    norm = Norm(size, raw.number("rms_norm_eps")) if qk_norm else None
     attention = [
-        Attention(hidden, Heads(query, key_value, size, window, eps), qkv_bias, output_bias, packed)
+        Attention(hidden, Heads(query, key_value, size, window, norm), qkv_bias, output_bias, packed)
         for window in windows or [None] * layer_count(raw)
     ]
     mlp = MLP(hidden, raw.integer("intermediate_size"), mlp_bias, packed)

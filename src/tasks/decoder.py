@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mobius.components.cache import Cache, DynamicCache, LatentCache, Narrowing, PagedCache
-from mobius.components.linear import Vocabulary
-from mobius.components.norm import Norm, add_rms_norm
+from mobius.components.linear import Vocabulary, linear
+from mobius.components.norm import Norm, add_rms_norm, rms_norm
+from mobius.components.recurrent import GatedDelta
 from mobius.tasks.config import DecoderConfig, Layer
 from mobius.tasks.task import Target
 
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from mobius.components.graph import Graph, Value
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+DRAFT_HEAD, VISION = "mtp", "visual"  # prefixes of tensors
 
 
 def build_decoder(g: Graph, config: DecoderConfig, target: Target, narrowing: Narrowing | None = None) -> Cache:
@@ -21,14 +24,36 @@ def build_decoder(g: Graph, config: DecoderConfig, target: Target, narrowing: Na
     rope, length = config.positions.rope, target.context_length
     paged = LatentCache if config.latent and target.absorbed else PagedCache
     cache = paged(g, rope, length, narrowing) if target.paged else DynamicCache(g, rope, length)
-    tied = None if not config.tied else HEAD if HEAD in g and EMBEDDING not in g else EMBEDDING
-    vocabulary = Vocabulary(g, config.vocabulary, config.norm.size, tied)
-    x, residual = g.scale(vocabulary.embed(cache.input_ids), config.embedding_scale), None
-    for index, layer in enumerate(config.layers):
-        x, residual = decoder_layer(g["layers"][index], layer, config.norm, cache, x, residual)
-    x, _ = add_rms_norm(g["norm"], x, residual, config.norm)
+    vocabulary = _vocabulary(g, config)
+    x = _stack(g, config.layers, config.norm, cache, g.scale(vocabulary.embed(cache.input_ids), config.embedding_scale))
     cache.finish(vocabulary.logits(g.scale(cache.wanted_rows(x), config.logit_scale)), config.vocabulary)
+    if config.draft_layer:
+        g.output("hidden_states", x, g.dtype, ["num_tokens", config.norm.size])
     return cache
+
+
+def build_draft_head(g: Graph, config: DecoderConfig, layer: Layer, target: Target) -> None:
+    """The multi-token prediction head: from a hidden state and the token chosen after it, the token after that."""
+    cache, vocabulary = PagedCache(g, config.positions.rope, target.context_length), _vocabulary(g, config)
+    head, norm, shape = g[DRAFT_HEAD], config.norm, ("num_tokens", config.norm.size)
+    token = rms_norm(head["pre_fc_norm_embedding"], vocabulary.embed(cache.input_ids), norm)
+    hidden = rms_norm(head["pre_fc_norm_hidden"], g.input("hidden_states", g.dtype, shape), norm)
+    x = linear(head, g.op.Concat(token, hidden, axis=-1), 2 * norm.size, {"fc": norm.size}, sensitive=["fc"])
+    x = _stack(head, [layer], norm, cache, x)
+    cache.finish(vocabulary.logits(cache.wanted_rows(x)), config.vocabulary)
+    g.output("hidden_states_out", x, g.dtype, shape)
+
+
+def _vocabulary(g: Graph, config: DecoderConfig) -> Vocabulary:
+    tied = None if not config.tied else HEAD if HEAD in g and EMBEDDING not in g else EMBEDDING
+    return Vocabulary(g, config.vocabulary, config.norm.size, tied)
+
+
+def _stack(g: Graph, layers: Sequence[Layer], norm: Norm, cache: Cache, x: Value) -> Value:
+    residual = None
+    for index, layer in enumerate(layers):
+        x, residual = decoder_layer(g["layers"][index], layer, norm, cache, x, residual)
+    return add_rms_norm(g["norm"], x, residual, norm)[0]
 
 
 def decoder_layer(
@@ -36,6 +61,6 @@ def decoder_layer(
 ) -> tuple[Value, Value]:
     """One pre-norm block. Each residual add is fused into the norm that follows it."""
     x, residual = add_rms_norm(g["input_layernorm"], x, residual, norm)
-    x = layer.attention.emit(g["self_attn"], x, cache)
+    x = layer.attention.emit(g["linear_attn" if isinstance(layer.attention, GatedDelta) else "self_attn"], x, cache)
     x, residual = add_rms_norm(g["post_attention_layernorm"], x, residual, norm)
     return layer.mlp.emit(g["mlp"], x), residual

@@ -39,7 +39,7 @@ def parse_v3(raw: RawConfig, query_rank: int = 1536, value: int = 128) -> Decode
     """Sigmoid routing. The checkpoint may end with layers that predict further tokens."""
     raw.choice("scoring_func", ("sigmoid",))
     raw.choice("topk_method", ("noaux_tc",))
-    mlps = _mlps(raw, parse_router(raw, "n_routed_experts", SigmoidRouter, grouped=True))
+    mlps = _mlps(raw, parse_router(raw, "n_routed_experts", SigmoidRouter, grouped=True, normalize=True))
     interleaved = raw.flag("rope_interleave", "rope_interleave" not in raw.values)
     config = parse_latent(raw, mlps, interleaved=interleaved, query_rank=query_rank, value=value)
     extra = raw.integer("num_nextn_predict_layers", raw.get("num_mtp_layers", 1), least=0, most=16)

@@ -10,6 +10,7 @@ from mobius.components.cache import Heads
 from mobius.components.errors import Problem
 from mobius.components.mla import LatentAttention
 from mobius.components.moe import Experts
+from mobius.components.recurrent import GatedDelta
 from mobius.components.rope import Rope
 from mobius.tasks.config import DecoderConfig
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 MAX_HEAD_SIZE = 256
 MAX_LATENT_SIZE = 576
+MAX_LINEAR_SIZE = 128
 _OTHER_MODEL = "No option changes this; export a model with another geometry."
 
 
@@ -25,6 +27,8 @@ def decoder_eligibility(config: DecoderConfig, target: Target) -> Iterator[Probl
     for layer in dict.fromkeys(config.layers):
         if isinstance(layer.attention, LatentAttention):
             yield from _latent_geometry(layer.attention, config.positions.rope, target.absorbed)
+        elif isinstance(layer.attention, GatedDelta):
+            yield from _recurrent_geometry(layer.attention)
         else:
             yield from _geometry(layer.attention.heads, config.positions.rope)
         if isinstance(layer.mlp, Experts) and target.cuda:
@@ -33,6 +37,9 @@ def decoder_eligibility(config: DecoderConfig, target: Target) -> Iterator[Probl
         yield Problem(
             "The latent cache cannot be quantized.", "Add --features decompressed-attention, or drop --kv-cache."
         )
+    if target.gpu_memory and config.state_bytes(target.dtype):
+        cause = "--gpu-memory cannot predict what the Engine allocates for recurrent layers."
+        yield Problem(cause, "Drop it. --max-batch-size sets their share, and the cache takes a share of the rest.")
     if target.decompressed and not config.latent:
         yield Problem("This model has no latent attention to decompress.", "Drop the decompressed-attention feature.")
     yield from _length(config, target.context_length)
@@ -57,6 +64,18 @@ def _latent_geometry(attention: LatentAttention, rope: Rope, absorbed: bool) -> 
     if attention.value > attention.heads.size:
         cause = f"Value heads ({attention.value}) wider than key heads ({attention.heads.size}) cannot be decompressed."
         yield Problem(cause, "Pass --features paged-attention, and no other feature.")
+
+
+def _recurrent_geometry(layer: GatedDelta) -> Iterator[Problem]:
+    if layer.value_heads % layer.key_heads:
+        cause = f"{layer.value_heads} linear value heads cannot be shared evenly among {layer.key_heads} key heads."
+        yield Problem(cause, "Correct linear_num_value_heads or linear_num_key_heads in config.json.")
+    for size in (layer.key_size, layer.value_size):
+        if size % 16 or size > MAX_LINEAR_SIZE:
+            cause = f"A linear attention head has size {size}; mobius takes multiples of 16 up to {MAX_LINEAR_SIZE}."
+            yield Problem(cause, _OTHER_MODEL)
+    if not 2 <= layer.kernel <= 8:
+        yield Problem(f"linear_conv_kernel_dim is {layer.kernel}; mobius takes 2 to 8.", _OTHER_MODEL)
 
 
 def _expert_geometry(experts: Experts) -> Iterator[Problem]:

@@ -22,9 +22,12 @@ def rope_section(raw: RawConfig) -> RawConfig:
     return raw.section("rope_scaling" if raw.get("rope_scaling") else "rope_parameters")
 
 
-def parse_positions(raw: RawConfig, head_size: int, *, partial: bool = False, interleaved: bool = False) -> Positions:
-    """`partial` says whether the family honours partial_rotary_factor."""
+def parse_positions(
+    raw: RawConfig, head_size: int, *, partial: bool = False, interleaved: bool = False, harmless: tuple[str, ...] = ()
+) -> Positions:
+    """`partial` says whether the family honours partial_rotary_factor. `harmless` keys have no effect in it."""
     section = rope_section(raw)
+    section.read.update(harmless)
 
     def holder(key: str) -> RawConfig:
         return section if section.has(key) else raw

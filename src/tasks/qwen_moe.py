@@ -11,15 +11,20 @@ from mobius.tasks.raw import RawConfig
 from mobius.tasks.task import Task
 
 
-def _with_experts(raw: RawConfig, dense: DecoderConfig, shared: MLP | None) -> DecoderConfig:
-    router, inner = parse_router(raw, "num_experts"), raw.integer("moe_intermediate_size")
-    experts = Experts(dense.norm.size, inner, router, shared=shared, shared_gate=True)
+def sparse_layers(raw: RawConfig) -> list[bool]:
+    """Whether each layer has experts."""
     step, kept = raw.integer("decoder_sparse_step", 1), raw.get("mlp_only_layers", [])
     if not isinstance(kept, list):
         raw.reject("mlp_only_layers", "it must be a list of layer numbers")
         kept = []
-    layers = (x if i in kept or (i + 1) % step else replace(x, mlp=experts) for i, x in enumerate(dense.layers))
-    return replace(dense, layers=tuple(layers))
+    return [i not in kept and (i + 1) % step == 0 for i in range(layer_count(raw))]
+
+
+def _with_experts(raw: RawConfig, dense: DecoderConfig, shared: MLP | None) -> DecoderConfig:
+    router, inner = parse_router(raw, "num_experts"), raw.integer("moe_intermediate_size")
+    experts = Experts(dense.norm.size, inner, router, shared=shared, shared_gate=True)
+    layers = zip(dense.layers, sparse_layers(raw), strict=True)
+    return replace(dense, layers=tuple(replace(x, mlp=experts) if sparse else x for x, sparse in layers))
 
 
 def parse_qwen2_moe(raw: RawConfig) -> DecoderConfig:

@@ -30,6 +30,7 @@ class Target:
     gpu_memory: int | None
     quantize: str | None  # the weight format
     kv_cache: DType | None
+    mtp: bool  # whether a multi-token prediction head is wanted
 
     @property
     def paged(self) -> bool:
@@ -57,3 +58,11 @@ class Task:
     parse: Callable[[RawConfig], DecoderConfig]
     eligibility: Callable[[DecoderConfig, Target], Iterator[Problem]] = decoder_eligibility
     yarn_base: Callable[[int], int] = int  # max_position_embeddings -> the length that --yarn stretches
+    nested: bool = False  # the text model of a checkpoint that also sees, described under text_config
+
+    def text_values(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The part of config.json that describes the decoder. Either level may tie the head."""
+        if not self.nested:
+            return values
+        text = inner if isinstance(inner := values.get("text_config"), dict) else {}
+        return text | ({"tie_word_embeddings": True} if values.get("tie_word_embeddings") is True else {})

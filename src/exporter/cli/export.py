@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 @click.option("--quantize", metavar="int4|int8|fp8|none", help="The weights' format.  [default: the checkpoint's]")
 @click.option("--kv-cache", metavar="int8|fp8", help="Halve the cache, with scales measured on a built-in text.")
 @click.option("--adapter", metavar="DIR", help="Merge this PEFT LoRA adapter into the weights.")
+@click.option("--no-mtp", "mtp", flag_value=False, default=True, help="Leave out the head that drafts tokens.")
 @click.option("--gpu-memory", metavar="SIZE", help="Size the cache for a GPU with this much free, such as 24GB.")
 @click.option("--dry-run", is_flag=True, help="Check the config and the tensor headers, and write nothing.")
 @json_option
@@ -53,6 +54,7 @@ def _describe(summary: Summary, out: str) -> str:
         f"{'Would export' if summary.dry_run else 'Exported'} {summary.model} ({summary.model_type}): {kind}",
         f"  Package  {summary.out} ({summary.size_bytes / 1e6:,.1f} MB)",
         f"  Cache    {summary.cache_bytes_per_token:,} bytes per token; context {summary.context_length:,} tokens",
+        *(_describe_state(summary) if summary.state_bytes_per_request else []),
         *(_describe_fit(summary.gpu_memory) if summary.gpu_memory else []),
         *(f"  Note     {note}" for note in summary.notes),
         "  Next     " + ("run this without --dry-run" if summary.dry_run else f'mobius run {argument} "Hello"'),
@@ -60,6 +62,11 @@ def _describe(summary: Summary, out: str) -> str:
     if summary.ep == "cuda" and not summary.dry_run:
         lines.append(f"           mobius verify {argument}    (on the GPU that will serve it)")
     return "\n".join(lines)
+
+
+def _describe_state(summary: Summary) -> list[str]:
+    batch = f"; {summary.max_batch_size} requests at once" if summary.max_batch_size else ""
+    return [f"  State    {summary.state_bytes_per_request / 1e6:,.1f} MB per request{batch}"]
 
 
 def _describe_fit(fit: Fit) -> list[str]:

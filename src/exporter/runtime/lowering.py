@@ -11,7 +11,8 @@ from mobius.components.errors import Problem, Refused
 from mobius.components.graph import CONTRIB, Graph, Value
 from mobius.components.initializer import IR_TYPES
 from mobius.components.tensors import Weight, cast
-from mobius.exporter import genai_config
+from mobius.exporter import draft_head, genai_config
+from mobius.exporter.genai_config import DRAFT_HEAD
 from mobius.exporter.jsonfile import encode
 from mobius.exporter.runtime.engine import paged_settings, read_config
 from mobius.exporter.writer import DATA, weight_sizes, write_model
@@ -23,23 +24,30 @@ _FLOATS = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16, ir.DataType.FLOAT)
 def lower_package(package: Path, folder: Path) -> None:
     """Write into `folder` the same graph and weights, widened to f32, with each CUDA-only op in standard ops."""
     model = _lower(ir.load(package / genai_config.MODEL).graph)
-    size, free = sum(weight_sizes(model).values()), shutil.disk_usage(folder).free
+    head = _lower(ir.load(package / DRAFT_HEAD).graph) if "mtp" in (config := read_config(package))["model"] else None
+    weights = (weight_sizes(head) if head else {}) | weight_sizes(model)
+    size, free = sum(weights.values()), shutil.disk_usage(folder).free
     if size > free:
         cause = f"The package's CPU copy needs {size / 1e6:,.0f} MB, and {folder.parent} has {free / 1e6:,.0f} MB free."
         raise Refused(Problem(cause, "Free some space, or set TMPDIR to a folder on another disk."))
     for path in package.iterdir():
-        if path.is_file() and path.name not in (genai_config.MODEL, DATA):
+        if path.is_file() and path.name not in (genai_config.MODEL, DATA, *draft_head.FILES):
             shutil.copyfile(path, folder / path.name)
     write_model(model, folder)
 
-    config = read_config(package)
     decoder = config["model"]["decoder"]
     decoder["session_options"] = {"provider_options": []}
+    for graph in (decoder, config["model"].get("mtp", {})):
+        graph.pop("shared_initializers", None)
     if batching := paged_settings(config):
-        per_token = decoder["num_hidden_layers"] * 2 * decoder["num_key_value_heads"] * decoder["head_size"] * 4
+        per_layer = 2 * decoder["num_key_value_heads"] * decoder["head_size"] * 4
+        layers = sum(str(value.name).endswith(".key") for value in model.graph.inputs)
+        sizes = config["model"]["context_length"], batching["block_size"], layers * per_layer, per_layer if head else 0
         batching.pop("gpu_utilization_factor", None)
-        batching.update(genai_config.cpu_pool(config["model"]["context_length"], batching["block_size"], per_token))
+        batching.update(genai_config.cpu_pool(*sizes))
     (folder / genai_config.FILE).write_bytes(encode(config))
+    if head:
+        draft_head.write_head(head, folder)
 
 
 def _lower(graph: ir.Graph) -> ir.Model:

@@ -29,6 +29,7 @@ from mobius.exporter.source import CONFIG, Source
 from mobius.exporter.tokenizer import tokenizer_source
 from mobius.exporter.weights import Weights
 from mobius.tasks import TASKS
+from mobius.tasks.decoder import DRAFT_HEAD, VISION
 from mobius.tasks.positions import with_yarn
 
 _GENERATION = "generation_config.json"
@@ -118,8 +119,9 @@ class Reference:
                 (folder / file).write_bytes(json.dumps(json.loads(data)).encode() if file.endswith(".json") else data)
             self.config = _load_config(folder, values)
             if yarn:
-                base = TASKS[values["model_type"]].yarn_base(self.config.max_position_embeddings)
-                self.config = _load_config(folder, with_yarn(values, yarn, base))
+                task = TASKS[values["model_type"]]
+                text = with_yarn(task.text_values(values), yarn, task.yarn_base(self.config.max_position_embeddings))
+                self.config = _load_config(folder, values | {"text_config": text} if task.nested else text)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             generation = transformers.GenerationConfig.from_pretrained(
                 folder, _GENERATION if source.has(_GENERATION) else CONFIG
@@ -157,6 +159,7 @@ class Reference:
         return {
             name if name.startswith("lm_head.") else f"model.{name}": shards[entry.path][entry.name]
             for name, entry in entries.items()
+            if not name.startswith((f"{DRAFT_HEAD}.", f"{VISION}."))
         }
 
     def _made_tensors(self, family: Any, dtype: DType) -> dict[str, torch.Tensor]:
@@ -168,7 +171,7 @@ class Reference:
         for name, shape in shapes.items():
             if (short := name.removeprefix("model.")) in ledger:
                 parts[name] = [ledger.take(short, shape)]
-            elif len(shape) == 3:  # transformers stacks the experts
+            elif ".experts." in name:  # transformers stacks the experts
                 scope, _, stack = short.rpartition(".")
                 kinds = stack.split("_")[:-1]
                 names = [f"{scope}.{i}.{kind}_proj.weight" for i in range(shape[0]) for kind in kinds]
@@ -203,4 +206,7 @@ def _joined(weights: list[Weight], dtype: DType) -> torch.Tensor:
 
 def _load_config(folder: Path, values: dict[str, Any]) -> Any:
     (folder / CONFIG).write_bytes(encode(values))
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    text = config.get_text_config()
+    text.tie_word_embeddings = text.tie_word_embeddings or config.tie_word_embeddings
+    return text

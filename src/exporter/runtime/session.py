@@ -42,7 +42,7 @@ def shuffled_pages(lengths: Sequence[int], block: int) -> Array:
 class Session:
     """Feeds the graph as GenAI does, with each cache input and its output bound to one buffer."""
 
-    def __init__(self, package: Path, threads: int = 0) -> None:
+    def __init__(self, package: Path, threads: int = 0, graph: str = genai_config.MODEL) -> None:
         self.config = read_config(package)
         self.paged, self.block_size = bool(paged_settings(self.config)), block_size(self.config)
         self.device = "cuda" if uses_cuda(self.config) else "cpu"
@@ -51,10 +51,11 @@ class Session:
         for key, value in self.config["model"]["decoder"]["session_options"].items():
             if "." in key:  # some of these choose kernels
                 options.add_session_config_entry(key, value)
-        self._session = ort.InferenceSession(package / genai_config.MODEL, options, [provider], enable_fallback=False)
+        self._session = ort.InferenceSession(package / graph, options, [provider], enable_fallback=False)
         if self._session.get_providers()[0] != provider:
             raise RuntimeError(f"{provider} did not start")
-        self._pasts = [x for x in self._session.get_inputs() if x.name.startswith("past_key_values")]
+        self._inputs = {x.name: x for x in self._session.get_inputs()}
+        self._pasts = [x for name, x in self._inputs.items() if name.startswith("past_key_values")]
         self._logits = next(x for x in self._session.get_outputs() if x.name == "logits")
 
     def allocate(self, pages: Array) -> None:
@@ -78,9 +79,14 @@ class Session:
 
         owners = 1 if self.paged else len(pages)
         self._buffers = [{past.name: rubbish(past) for past in self._pasts} for _ in range(owners)]
+        recurrent = [x for name, x in self._inputs.items() if name.startswith("past.")]
+        self.states = {x.name: np.zeros([len(pages), *x.shape[1:]], _DTYPES[x.type].numpy) for x in recurrent}
 
-    def step(self, chunks: Mapping[int, Sequence[int]]) -> dict[int, Array]:
-        """Append tokens to some of the sequences. Returns the f32 logits of each, `[tokens, vocabulary]`."""
+    def step(self, chunks: Mapping[int, Sequence[int]], hidden: Array | None = None) -> dict[int, Array]:
+        """Append tokens to some of the sequences. Returns the f32 logits of each, `[tokens, vocabulary]`.
+
+        A prediction head also takes a `hidden` state for each token.
+        """
         counts, cached = np.array([len(x) for x in chunks.values()]), np.array([self._cached[i] for i in chunks])
         ends, logits = cached + counts, []
         if self.paged:
@@ -91,14 +97,18 @@ class Session:
                 "block_table": np.where(mapped, self._pages[list(chunks)], -1),
                 "attention_metadata": np.array([counts.max(), ends.max(), ends.max()]),
                 "logits_indices": np.arange(counts.sum()),
+                "capture_count": 0 * counts,
+                "capture_active": np.array([0]),
             }
-            inputs = {name: x.astype(np.int32) for name, x in layout.items()}
-            rows = self._run(np.concatenate(list(chunks.values())), inputs, self._buffers[0])
+            inputs = {name: x.astype(np.int32) for name, x in layout.items() if name in self._inputs}
+            if hidden is not None:
+                inputs["hidden_states"] = hidden.astype(_DTYPES[self._logits.type].numpy)
+            rows = self._run(np.concatenate(list(chunks.values())), inputs, self._buffers[0], list(chunks))
             logits = np.split(rows, counts.cumsum()[:-1])
         for (i, tokens), end in zip(chunks.items(), ends, strict=True):
             if not self.paged:
                 mask = {"attention_mask": np.ones((1, end), np.int64)}
-                logits.append(self._run(np.array([tokens]), mask, self._buffers[i])[0])
+                logits.append(self._run(np.array([tokens]), mask, self._buffers[i], [i])[0])
             self._cached[i] = int(end)
         return dict(zip(chunks, logits, strict=True))
 
@@ -108,18 +118,25 @@ class Session:
         whole = (np.concatenate(x[self._pages[sequence]]) if self.paged else x[0].swapaxes(0, 1) for x in held)
         return [x[: self._cached[sequence]] for x in whole]
 
-    def _run(self, tokens: Array, inputs: Mapping[str, Array], buffers: Mapping[str, Any]) -> Array:
+    def _run(self, tokens: Array, inputs: Mapping[str, Array], buffers: Mapping[str, Any], rows: list[int]) -> Array:
         binding = self._session.io_binding()
-        for name, values in {"input_ids": tokens.astype(np.int64), **inputs}.items():
-            binding.bind_cpu_input(name, values)  # goes to the device of its reader: attention_metadata stays here
+        pasts = {name: x[rows] for name, x in self.states.items()}
+        held = {name: _on_host(x) for name, x in {"input_ids": tokens.astype(np.int64), **inputs, **pasts}.items()}
+        for name, value in held.items():
+            binding.bind_ortvalue_input(name, value)  # goes to the device of its reader: attention_metadata stays here
         for name, buffer in buffers.items():
             binding.bind_ortvalue_input(name, buffer)
             binding.bind_ortvalue_output(name.replace("past_key_values", "present"), buffer)
+        presents = {name: self._empty(list(x.shape), x.dtype) for name, x in pasts.items()}
+        for name, buffer in presents.items():
+            binding.bind_ortvalue_output(name.replace("past", "present"), buffer)
         logits = self._empty([*tokens.shape, self._logits.shape[-1]], _DTYPES[self._logits.type].numpy)
         binding.bind_ortvalue_output("logits", logits)
         binding.synchronize_inputs()
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
+        for name, buffer in presents.items():
+            self.states[name][rows] = _read(buffer)
         return _read(logits)
 
     def _empty(self, shape: list[int], dtype: np.dtype[Any]) -> Any:

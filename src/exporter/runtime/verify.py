@@ -22,7 +22,8 @@ from mobius.components.linear import STORED
 from mobius.exporter import manifest
 from mobius.exporter.genai_config import MODEL
 from mobius.exporter.runtime import checks
-from mobius.exporter.runtime.engine import Engine, Sampling, paged_settings, read_config, uses_cuda
+from mobius.exporter.runtime.engine import Sampling, paged_settings, read_config, uses_cuda
+from mobius.exporter.runtime.generators import open_engine
 from mobius.exporter.runtime.sample import PROSE
 from mobius.exporter.runtime.text import Text
 from mobius.exporter.source import Source
@@ -133,8 +134,11 @@ def _run_package(folder: Path, config: dict[str, Any], reference: Reference) -> 
 
     paged = bool(paged_settings(config))
     blocks = sum(-(-(length + count) // block) for length in lengths)
+    blocks *= 8 if "mtp" in config["model"] else 1  # the head's pools come out of these, and may be the wider ones
     overlay = {"engine": {"dynamic_batching": {"num_blocks": blocks}}} if paged else {}
-    replies = Engine(folder, overlay).generate(prompts, Sampling(count, count, temperature=0, repetition_penalty=1))
+    replies = open_engine(folder, overlay).generate(
+        prompts, Sampling(count, count, temperature=0, repetition_penalty=1)
+    )
     if any(len(reply) != count for reply in replies):
         raise RuntimeError(f"the Engine gave {[len(reply) for reply in replies]} tokens, not {count} for each prompt")
     inputs = [[*prompt, *reply[:-1]] for prompt, reply in zip(prompts, replies, strict=True)]
@@ -195,7 +199,9 @@ def _rounding(package: Path, dtype: DType, rounds_weights: bool, cache: str | No
         fp8 = "Fp8" in node.op_type or settings.get("quant_type") == "fp8"
         if rounds_weights and (fp8 or settings.get("bits", settings.get("expert_weight_bits")) == 4):
             *scope, modules, _ = str(node.name).split(".")
-            formats |= {".".join([*scope, module]): "fp8" if fp8 else "int4" for module in modules.split("+")}
+            formats |= {
+                ".".join([*scope, module.partition(":")[0]]): "fp8" if fp8 else "int4" for module in modules.split("+")
+            }
         if "accuracy_level" in settings or (node.op_type == "QMoE" and not fp8 and ran_on != "cuda"):
             activations = max(activations, settings["block_size"])  # these CPU kernels multiply in int8
     return Rounding(dtype, formats, rounds_weights, cache, activations)

@@ -1,0 +1,77 @@
+"""A dynamic package with recurrent layers, which GenAI serves only through og.Generator."""
+
+from collections import deque
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mobius.components.errors import MobiusError, Problem
+from mobius.exporter.runtime.engine import Engine, Event, Request, Sampling, paged_settings, read_config
+
+
+def open_engine(package: Path, overlay: dict[str, Any] | None = None) -> Engine:
+    """Whatever serves the package."""
+    config = read_config(package)
+    recurrent = "past_recurrent_names" in config["model"]["decoder"].get("inputs", {})
+    return (Generators if recurrent and not paged_settings(config) else Engine)(package, overlay)
+
+
+class Generators(Engine):
+    """Serves one request at a time, in order. A request is the Python generator of its tokens."""
+
+    def __init__(self, package: Path, overlay: dict[str, Any] | None = None) -> None:
+        super().__init__(package, overlay)
+        self._queue: deque[Request] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue)
+
+    def submit(self, prompt: Sequence[int], sampling: Sampling) -> Request:
+        super().close(super().submit(prompt, sampling))  # the Engine cannot run it, but can refuse it
+        self._queue.append(self._reply(prompt, sampling))
+        return self._queue[-1]
+
+    def close(self, request: Request) -> None:
+        if request in self._queue:
+            self._queue.remove(request)
+            request.close()
+
+    def step(self) -> list[Event]:
+        request = self._queue[0]
+        try:
+            token, finish = next(request)
+        except RuntimeError as error:
+            raise MobiusError(Problem(f"GenAI failed: {error}", "Check the device's free memory.")) from None
+        if finish:
+            self.close(request)
+        return [Event(request, token, finish)]
+
+    def _reply(self, prompt: Sequence[int], sampling: Sampling) -> Generator[tuple[int | None, str | None]]:
+        model, most = self.config["model"], min(sampling.max_generated_tokens, self.max_length - len(prompt))
+        search = {
+            "max_length": len(prompt) + most,
+            "min_length": len(prompt) + min(sampling.min_generated_tokens or 0, most),
+            "do_sample": None if sampling.temperature is None else sampling.temperature > 0,
+            "temperature": sampling.temperature or None,
+            "top_k": model["vocab_size"] if sampling.top_k == 0 else sampling.top_k,
+            "top_p": sampling.top_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "random_seed": None if sampling.seed is None else sampling.seed % 2**31,
+        }
+        settings = self._og.GeneratorParams(self._model)
+        settings.set_search_options(**{name: value for name, value in search.items() if value is not None})
+        if sampling.json_schema:
+            settings.set_guidance("json_schema", sampling.json_schema)
+        generator = self._og.Generator(self._model, settings)
+        generator.append_tokens(np.asarray(prompt, np.int32))
+        for count in range(1, most + 1):
+            generator.generate_next_token()
+            token = int(generator.get_next_tokens()[0])
+            yield (
+                (None, "stop")
+                if token in np.ravel(model["eos_token_id"])
+                else (token, "length" if count == most else None)
+            )
