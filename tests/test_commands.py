@@ -10,11 +10,13 @@ import pytest
 import torch
 from checkpoints import QWEN3, edit_json, edit_tensors, make_checkpoint
 from click.testing import CliRunner
+from test_drafts import looping_checkpoint
 from traces import load_reference
 from transformers import AutoTokenizer
 
 import mobius
 from mobius.exporter.cli import main
+from mobius.exporter.runtime.engine import Engine
 
 PAGED = ["--features", "paged-attention"]
 
@@ -208,5 +210,44 @@ def test_bench_compares_packages_that_mobius_did_not_write_too(case, tmp_path):
     for report in reports:
         assert report["peak_memory_bytes"] > 10e6
         assert [bool(result["skipped"]) for result in report["results"]] == [False, True, False, True]
-        assert all(x > 0 for result in report["results"][::2] for run in ("cold", "warm") for x in result[run].values())
+        for timing in (result[run] for result in report["results"][::2] for run in ("cold", "warm")):
+            assert timing.pop("drafted") == 0
+            assert all(x > 0 for x in timing.values())
     assert len([line for line in invoke("bench", *options).stdout.splitlines() if line[:1].isdigit()]) == 8
+
+
+@pytest.fixture(scope="module")
+def looping(tmp_path_factory):
+    """A package with no chat template, which goes on with "abcdefghijk" for ever."""
+    source = looping_checkpoint(tmp_path_factory.mktemp("looping"))
+    (source / "chat_template.jinja").unlink()
+    mobius.export(source, out := tmp_path_factory.mktemp("out"), features="paged-attention", ep="cpu")
+    return out
+
+
+def test_run_drafts_unless_told_not_to(looping, monkeypatch):
+    step, steps = Engine.step, []
+    monkeypatch.setattr(Engine, "step", lambda self: steps.append(self) or step(self))
+    for options, least, most in (([], 6, 15), (["--no-draft"], 44, 44)):
+        steps.clear()
+        assert (
+            invoke("run", looping, "abcdefghijk" * 2, "--max-tokens", 44, *options).stdout == "abcdefghijk" * 4 + "\n"
+        )
+        assert least <= len(steps) <= most
+
+
+def test_bench_drafts_on_your_own_prompts_and_says_how_much(looping, tmp_path):
+    file = tmp_path / "prompts.json"
+    file.write_text(json.dumps({"prompts": ["abcdefghijk" * 3, "é\nabcdefghijkabc", "abcdefghijkab"]}), "utf-8-sig")
+    options = [looping, "--prompts", file, "--concurrency", "2,8"]
+    [report] = json.loads(invoke("bench", *options, "--json").stdout)
+    few, many = (result["warm"] for result in report["results"])
+    assert few["drafted"] > 0.6 and many["drafted"] == 0
+    assert many["per_token_ms"] == many["step_ms"]
+    rows = invoke("bench", *options, "--no-draft").stdout.splitlines()[1:3]
+    assert all("own" in row and row.endswith(" 0% / 0%") for row in rows)
+    assert "Leave it out" in invoke("bench", *options, "--prompt-tokens", 8).stderr
+    for text in ("Hello", '["Hello"]', '{"prompts": []}', '{"prompts": "Hello"}', '{"prompts": [""]}'):
+        file.write_text(text)
+        result = invoke("bench", *options)
+        assert (result.exit_code, "prompts.json" in result.stderr) == (2, True)

@@ -21,13 +21,16 @@ import torch
 from checkpoints import EOS, QWEN3, edit_json, edit_tensors, make_checkpoint
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
+from test_drafts import looping_checkpoint
 from traces import load_reference
 from transformers import AutoTokenizer
 
 import mobius
 from mobius.exporter.cli import main
-from mobius.exporter.runtime.engine import Engine
+from mobius.exporter.runtime.drafts import start
+from mobius.exporter.runtime.engine import Engine, Sampling
 from mobius.exporter.runtime.pool import Pool, load
+from mobius.exporter.runtime.text import Text
 from mobius.exporter.server import app, bodies, scheduler, warmup
 from mobius.exporter.server.orders import Model
 
@@ -436,6 +439,46 @@ def test_stop_strings_match_across_tokens(scripted, stop, end, tokens):
     whole, chunks = create(model="m", prompt="\n", stop=stop), create(model="m", prompt="\n", stop=stop, stream=True)
     assert whole.choices[0].text == "".join(c.choices[0].text for c in chunks) == script[: script.index(end)] + end
     assert (whole.choices[0].finish_reason, whole.usage.completion_tokens) == ("stop", tokens)
+
+
+@pytest.mark.parametrize("options", [[], ["--no-draft"]], ids=str)
+def test_drafts_leave_stops_limits_usage_and_streams_as_they_are(options, tmp_path):
+    mobius.export(
+        looping_checkpoint(tmp_path / "source"), tmp_path / "out", features=["paged-attention"], ep="cpu", block_size=16
+    )
+    edit_pool(tmp_path / "out", num_blocks=BLOCKS)
+    prompt, endless = "abcdefghijk" * 3, "abcdefghijk" * 40
+    with serving(tmp_path / "out", tmp_path / "log", *options) as server:
+        create = server.client().completions.create
+        for changes, length, tokens, finish in [
+            *(({"max_tokens": n}, n, n, "length") for n in (1, 8, 9, 10, 30)),
+            ({"stop": "de", "max_tokens": 99}, 3, 5, "stop"),
+            ({"stop": "hijkabc", "max_tokens": 99}, 7, 14, "stop"),
+            ({"max_tokens": None}, LONGEST - 33, LONGEST - 33, "length"),  # in several stretches, to the pool's end
+        ]:
+            whole = create(model="m", prompt=prompt, **changes)
+            streaming = {"stream": True, "stream_options": {"include_usage": True}}
+            *chunks, last = create(model="m", prompt=prompt, **changes, **streaming)
+            assert whole.choices[0].text == "".join(chunk.choices[0].text for chunk in chunks) == endless[:length]
+            assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == finish
+            assert whole.usage.completion_tokens == last.usage.completion_tokens == tokens
+        server.wait_for(requests_running=0, blocks_reserved=0)
+        assert server.metric("drafted_tokens") == 0 if options else server.metric("drafted_tokens") > 500
+
+
+def test_a_package_with_a_head_is_served_under_overload(case, tmp_path):
+    mobius.export(case("qwen3.5-mtp"), tmp_path / "out", features=["paged-attention"], ep="cpu", block_size=16)
+    edit_pool(tmp_path / "out", num_blocks=BLOCKS)
+    prompts, text = [[i] * (9 + i) for i in range(10)], Text(tmp_path / "out")
+    plain = start(tmp_path / "out", False)
+    replies = [plain.generate([prompt], Sampling(40))[0] for prompt in prompts]
+    with serving(tmp_path / "out", tmp_path / "log") as server:
+        assert server.metric("blocks") < BLOCKS  # the head's cache takes its share
+        with server.paused():
+            sent = [server.send("/v1/completions", {"prompt": prompt, "max_tokens": 40}) for prompt in prompts]
+            server.wait_for(requests_open=len(sent))
+        answers = [json.load(connection.getresponse())["choices"][0]["text"] for connection in sent]
+    assert answers == ["".join(map(text.decoder(), reply)) for reply in replies]
 
 
 def test_a_key_guards_all_but_health(scripted):

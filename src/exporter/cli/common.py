@@ -35,6 +35,8 @@ json_option = click.option(
     help="Print the result as JSON.",
 )
 
+no_draft_option = click.option("--no-draft", is_flag=True, help="Decode one token a step: no prompt lookup, no MTP.")
+
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Aligned columns. The first row is the header."""

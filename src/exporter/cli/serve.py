@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from mobius.components.errors import MobiusError, Problem
-from mobius.exporter.cli.common import PACKAGE
+from mobius.exporter.cli.common import PACKAGE, no_draft_option
 
 
 @click.command()
@@ -14,11 +14,14 @@ from mobius.exporter.cli.common import PACKAGE
 @click.option("--api-key", envvar="MOBIUS_API_KEY", show_envvar=True, metavar="K", help="What clients must send.")
 @click.option("--name", metavar="NAME", help="The model's name in the API.  [default: the folder's]")
 @click.option("--max-queue", type=click.IntRange(min=0), default=512, metavar="N", help="Requests beyond a full batch.")
-def serve(out: Path, host: str, port: int, api_key: str | None, name: str | None, max_queue: int) -> None:
+@no_draft_option
+def serve(
+    out: Path, host: str, port: int, api_key: str | None, name: str | None, max_queue: int, no_draft: bool
+) -> None:
     """Serve the package OUT over OpenAI's HTTP API."""
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         fix = 'Install mobius with its serve extra: pip install ".[serve]" in its folder.'
         raise MobiusError(Problem("The HTTP server's libraries are not installed.", fix))
     from mobius.exporter.server import main
 
-    main.serve(out, host, port, api_key, name, max_queue)
+    main.serve(out, host, port, api_key, name, max_queue, not no_draft)

@@ -75,10 +75,11 @@ class Engine:
                 fix += " A CUDA package needs an NVIDIA GPU with room for it; without one, export with --ep cpu."
             raise MobiusError(Problem(f"GenAI could not load {package}: {error}", fix)) from None
         self._open: set[Request] = set()  # GenAI cancels a request that nothing refers to
-        self._events = self._engine.create_event_buffer(1024)
         context_length: int = self.config["model"]["context_length"]
         self.capabilities = self._engine.get_capabilities()
+        self._events = self._engine.create_event_buffer(max(1024, 8 * self.capabilities.configured_max_batch_size))
         self.max_length = min(context_length, self.capabilities.max_request_length or context_length)
+        self.max_drafts: int = self._engine.max_draft_tokens_per_proposal()  # 0 if the package cannot check any
 
     @property
     def busy(self) -> bool:
@@ -115,6 +116,10 @@ class Engine:
         self._open.add(request)
         return request
 
+    def propose(self, request: Request, tokens: Sequence[int]) -> None:
+        """Have the next step check these guesses at a decoding request's next tokens, in place of any others."""
+        request.set_draft_tokens(np.asarray(tokens, np.int32))
+
     def close(self, request: Request) -> None:
         """Cancel a request, and free its slot and its pages."""
         if request in self._open:
@@ -122,7 +127,7 @@ class Engine:
             request.close()
 
     def step(self) -> list[Event]:
-        """Run the model once."""
+        """Run the model once. With drafts, a request may get several events."""
         flag, events = self._og.EngineEventFlags, []
         has_token, finished, failed, blocked = map(
             int, (flag.TOKEN, flag.TURN_FINISHED, flag.FAILED, flag.CAPACITY_BLOCKED)

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from mobius.exporter.runtime.drafts import start
 from mobius.exporter.runtime.engine import Engine, paged_settings, read_config
 
 
@@ -17,17 +19,18 @@ class Pool:
         return -(-(tokens - 1) // self.block_size)
 
 
-def load(package: Path) -> tuple[Engine, Pool]:
+def load(package: Path, draft: bool = False, overlay: dict[str, Any] | None = None) -> tuple[Engine, Pool]:
+    """`overlay` is for a paged package's `engine` section."""
     config = read_config(package)
     batching = paged_settings(config)
     if batching is None:
         # A static batch admits nobody until all of it has finished, and pads its shorter prompts.
-        engine = Engine(package)
+        engine = start(package, draft)
         return engine, Pool(1, -(-engine.max_length // 256), 256)
     size, context = batching.get("block_size", 256), config["model"]["context_length"]
     # The Engine reveals its pool only as min(context, pool tokens + 1), so it is told of a context that a full batch
     # would fill. Engine.submit still holds each request to the true one.
     wide = max(context, min((context + size) * batching.get("max_batch_size", 16), 1 << 24))
-    engine = Engine(package, {"model": {"context_length": wide}})
+    engine = start(package, draft, {**(overlay or {}), "model": {"context_length": wide}})
     known = engine.capabilities
     return engine, Pool(known.configured_max_batch_size, -(-(known.max_request_length - 1) // size), size)

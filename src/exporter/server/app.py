@@ -28,10 +28,12 @@ from mobius.exporter.server.replies import Reply
 BODY_SECONDS = 60
 
 
-def create_app(package: Path, api_key: str | None = None, name: str | None = None, max_queue: int = 512) -> FastAPI:
+def create_app(
+    package: Path, api_key: str | None = None, name: str | None = None, max_queue: int = 512, draft: bool = True
+) -> FastAPI:
     """The app's lifespan starts and stops the Engine. `app.state.link.healthy` is what /health reports."""
     name = name or Path(os.path.normpath(package.absolute())).name  # a link's own name, not its target's
-    model, link = Model(package, name), Link(package, max_queue)
+    model, link = Model(package, name), Link(package, max_queue, draft)
     metrics, created = Metrics(link), int(time.time())
     app = FastAPI(
         lifespan=lambda _: link.running(),

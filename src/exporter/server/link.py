@@ -45,17 +45,19 @@ class Ticket:
 
 
 class Link:
-    def __init__(self, package: Path, max_queue: int) -> None:
+    def __init__(self, package: Path, max_queue: int, draft: bool) -> None:
         self.healthy = False
         self.limits: dict[str, int] = {}  # max_length, and the fields of Pool
         self.load: dict[str, int] = {}
+        self.drafted = 0
         self.tickets: dict[int, Ticket] = {}
         self._package, self._max_queue, self._ids = package, max_queue, itertools.count()
+        self._draft = draft
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Start the Engine, and wait until it is warm."""
-        command = (sys.executable, "-P", "-m", f"{__package__}.worker", self._package)
+        command = (sys.executable, "-P", "-m", f"{__package__}.worker", self._package, json.dumps(self._draft))
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, limit=1 << 26)
         assert process.stdin and process.stdout
@@ -106,7 +108,7 @@ class Link:
         try:
             while True:
                 step = await self._read()
-                self.load = step["load"]
+                self.load, self.drafted = step["load"], step["drafted"]
                 for job_id, token, finish in step["events"]:
                     if ticket := self.tickets.get(job_id):
                         if token is not None:

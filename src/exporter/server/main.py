@@ -17,7 +17,9 @@ from mobius.exporter.server.guard import is_loopback
 DRAIN_SECONDS = 600
 
 
-def serve(package: Path, host: str, port: int, api_key: str | None, name: str | None, max_queue: int) -> None:
+def serve(
+    package: Path, host: str, port: int, api_key: str | None, name: str | None, max_queue: int, draft: bool
+) -> None:
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise Refused(Problem("The API key cannot be sent in a header.", "Use printable ASCII, with no spaces."))
     try:
@@ -26,7 +28,7 @@ def serve(package: Path, host: str, port: int, api_key: str | None, name: str | 
         if not (api_key or is_loopback(str(address[0]))):
             fix = "Set MOBIUS_API_KEY or pass --api-key; or leave --host out."
             raise Refused(Problem(f"Other machines could reach {host}, and there is no API key.", fix))
-        app = create_app(package, api_key, name, max_queue)
+        app = create_app(package, api_key, name, max_queue, draft)
         listener = socket.socket(
             family, kind, protocol
         )  # asyncio turns Nagle's delay off only if the protocol is named

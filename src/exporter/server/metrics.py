@@ -20,5 +20,6 @@ class Metrics:
             ("requests_waiting", "Requests that wait for a slot or for blocks", lambda: link.load.get("waiting", 0)),
             ("blocks_reserved", "Cache blocks that running requests may need", lambda: link.load.get("reserved", 0)),
             ("blocks", "Cache blocks that the server can hand out", lambda: link.limits.get("blocks", 0)),
+            ("drafted_tokens", "Tokens since the start that took no step of their own", lambda: link.drafted),
         ):
             Gauge(f"mobius_{name}", meaning, registry=registry).set_function(read)

@@ -33,6 +33,7 @@ class Scheduler:
         self.waiting: deque[Job] = deque()
         self.running: dict[Request, Job] = {}
         self.reserved = 0
+        self.drafted = 0  # tokens that were not the first of their request in their step
 
     def cancel(self, job_id: int) -> None:
         self.waiting = deque(job for job in self.waiting if job.id != job_id)
@@ -41,7 +42,7 @@ class Scheduler:
 
     def step(self) -> dict[str, Any]:
         """Admit what fits, and run the model once. Events are (id, token, finish); errors are (id, status, message)."""
-        events, errors = [], self._admit()
+        events, errors, served = [], self._admit(), set()
         for event in self.engine.step() if self.running else ():
             if event.request is None:
                 errors += self._unblock()
@@ -49,6 +50,8 @@ class Scheduler:
             job, finish = self.running[event.request], event.finish
             if event.token is not None:
                 job.reply.append(event.token)
+                self.drafted += job.id in served
+                served.add(job.id)
             if finish:
                 self._release(event.request)
             if finish == "length" and job.open_ended and len(job.reply) < job.sampling.max_generated_tokens:
@@ -56,7 +59,7 @@ class Scheduler:
                 finish = None
             events.append((job.id, event.token, finish))
         load = {"running": len(self.running), "waiting": len(self.waiting), "reserved": self.reserved}
-        return {"events": events, "errors": errors, "load": load}
+        return {"events": events, "errors": errors, "load": load, "drafted": self.drafted}
 
     def _admit(self) -> list[tuple[int, int, str]]:
         errors = []

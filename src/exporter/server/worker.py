@@ -20,7 +20,7 @@ from mobius.exporter.server import warmup
 from mobius.exporter.server.scheduler import Job, Scheduler
 
 
-def main(package: Path) -> None:
+def main(package: Path, draft: bool) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)  # these may reach the whole process group while the server drains
     out = os.fdopen(os.dup(1), "w", buffering=1)
@@ -28,7 +28,7 @@ def main(package: Path) -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=[inbox], daemon=True).start()
     try:
-        _work(package, inbox, out)
+        _work(package, draft, inbox, out)
     except MobiusError as error:
         out.write(json.dumps({"failure": asdict(error.problems[0])}) + "\n")
     except Exception as error:  # its message could quote a prompt
@@ -46,8 +46,8 @@ def _listen(inbox: SimpleQueue[Any]) -> None:
         os._exit(0)  # the server has gone
 
 
-def _work(package: Path, inbox: SimpleQueue[Any], out: TextIO) -> None:
-    engine, pool = load(package)
+def _work(package: Path, draft: bool, inbox: SimpleQueue[Any], out: TextIO) -> None:
+    engine, pool = load(package, draft)
     cuda = uses_cuda(engine.config) and "engine" in engine.config
     warmup.warm_up(engine, warmup.shapes(pool, engine.max_length) if cuda else [])
     if cuda:
@@ -66,4 +66,4 @@ def _work(package: Path, inbox: SimpleQueue[Any], out: TextIO) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]))

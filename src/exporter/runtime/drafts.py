@@ -1,0 +1,118 @@
+"""Speculative decoding: which requests get drafts, and when. The Engine checks them, so they change no reply."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mobius.exporter.runtime.draft_lookup import CPU, CUDA, Lookup, best_length
+from mobius.exporter.runtime.engine import Engine, Event, Request, Sampling, paged_settings, read_config, uses_cuda
+
+MAX_BATCH = 4  # in a larger one, the requests with no guess lose more than the others gain
+MAX_TOP_K = 256  # checking a sampled draft sorts this many logits for each of its tokens
+
+
+def start(package: Path, draft: bool, overlay: dict[str, Any] | None = None) -> Engine:
+    """An Engine that drafts in the way that suits the package, or one that does not draft at all."""
+    config, overlay = read_config(package), overlay or {}
+    head = config["model"].get("mtp")
+    if draft:
+        return (HeadEngine if head and head.get("enabled", True) else LookupEngine)(package, overlay)
+    if head:
+        # That brings the prefix cache back, which takes a recurrent state only from a step that ends with a block.
+        chunk = config.get("search", {}).get("chunk_size") or max(
+            512, (paged_settings(config) or {}).get("block_size", 0)
+        )
+        model = {**overlay.get("model", {}), "mtp": {"enabled": False}}
+        overlay = {"search": {"chunk_size": chunk}, **overlay, "model": model}
+    return Engine(package, overlay)
+
+
+def _settings(engine: Engine, sampling: Sampling) -> dict[str, Any]:
+    """Those that decide whether a request may have drafts, as the Engine resolves them."""
+    search = engine.config.get("search", {})
+    chosen = {"top_k": 50, **search, **{name: value for name, value in asdict(sampling).items() if value is not None}}
+    sampled = (sampling.temperature is not None or search.get("do_sample")) and chosen.get("temperature", 1) > 0
+    return {
+        "altered": chosen.get("repetition_penalty", 1) != 1
+        or search.get("no_repeat_ngram_size")
+        or sampling.json_schema,
+        "unbounded": sampled and not 0 < chosen["top_k"] <= MAX_TOP_K,
+        # On CUDA a drafted step draws from another random stream than a plain one, and load decides which it is.
+        "seeded": sampled and chosen.get("seed", chosen.get("random_seed", -1)) >= 0,
+    }
+
+
+@dataclass
+class Turn:
+    tokens: list[int]  # the prompt and the reply so far
+    first: int  # the length from which it may have drafts
+    limit: int  # the length at which it ends
+    lookup: Lookup = field(default_factory=Lookup)
+
+    @property
+    def room(self) -> int:
+        """For drafts. With the Engine's own token they must fit the limit, so they need no extra block."""
+        return self.limit - len(self.tokens) - 1 if len(self.tokens) >= self.first else 0
+
+
+class LookupEngine(Engine):
+    """Gives all requests the same number of drafts or none, since only such a step is replayed as a CUDA graph."""
+
+    def __init__(self, package: Path, overlay: dict[str, Any] | None = None) -> None:
+        super().__init__(package, overlay)
+        self._costs = (CUDA if uses_cuda(self.config) else CPU).up_to(self.max_drafts)
+        self._turns: dict[Request, Turn] = {}
+
+    def draft_lengths(self, batch: int) -> tuple[int, ...]:
+        """Every number of drafts that a step of this many requests may have."""
+        return self._costs.lengths if batch <= MAX_BATCH else ()
+
+    def submit(self, prompt: Sequence[int], sampling: Sampling) -> Request:
+        request = super().submit(prompt, sampling)
+        limit = min(len(prompt) + sampling.max_generated_tokens, self.max_length)
+        first = limit if any(_settings(self, sampling).values()) else len(prompt) + (sampling.min_generated_tokens or 1)
+        self._turns[request] = Turn(list(prompt), first, limit)
+        return request
+
+    def close(self, request: Request) -> None:
+        super().close(request)
+        self._turns.pop(request, None)
+
+    def step(self) -> list[Event]:
+        turns = self._turns
+        if turns and self.draft_lengths(len(turns)) and (room := min(turn.room for turn in turns.values())) > 0:
+            for request, tokens in zip(turns, self.guess(list(turns.values()), room), strict=False):
+                self.propose(request, tokens)
+        events = super().step()
+        for event in events:
+            if event.token is not None and event.request in turns:
+                turns[event.request].tokens.append(event.token)
+        return events
+
+    def guess(self, turns: list[Turn], room: int) -> list[list[int]]:
+        """Drafts for each of the turns, or for none."""
+        for turn in turns:
+            turn.lookup.follow(turn.tokens)
+        length = best_length([turn.lookup for turn in turns], self._costs, room)
+        return [turn.lookup.guess(length) for turn in turns] if length else []
+
+
+class HeadEngine(Engine):
+    """GenAI drafts by itself with a package's MTP head. Its drafts are withdrawn while a request has a seed."""
+
+    def __init__(self, package: Path, overlay: dict[str, Any] | None = None) -> None:
+        super().__init__(package, overlay)
+        self._seeded: set[Request] = set()
+
+    def submit(self, prompt: Sequence[int], sampling: Sampling) -> Request:
+        request = super().submit(prompt, sampling)
+        if _settings(self, sampling)["seeded"]:
+            self._seeded.add(request)
+        return request
+
+    def step(self) -> list[Event]:
+        self._seeded &= self._open
+        for request in self._open if self._seeded else ():
+            self.propose(request, [])
+        return super().step()
