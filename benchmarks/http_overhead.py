@@ -1,9 +1,10 @@
-"""Tokens per second of the bare Engine, and of the same requests streamed through `mobius serve`.
+"""`mobius serve` against the bare Engine, against itself when just started, and against itself after mixed load.
 
     python benchmarks/http_overhead.py PACKAGE
 
 Each runs alone, in a process of its own, and this one is the client. Every round has new random prompts, so the prefix
-cache never helps. The first round warms up; the result is the median of the others.
+cache never helps, and replies of a fixed length, which get no drafts. The first round is cold; warm is the median of
+the others. One request at a time is timed right after that first round, and again after the mixed load.
 """
 
 import argparse
@@ -17,11 +18,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from mobius.exporter.runtime.engine import Engine, Sampling, read_config
+from mobius.exporter.runtime.engine import Engine, Sampling, paged_settings, read_config
 
 
 def bare(package, rounds, new_tokens):
@@ -33,30 +35,30 @@ def bare(package, rounds, new_tokens):
     return rates
 
 
-def served(package, rounds, new_tokens):
+@contextmanager
+def serving(package):
     command = [sys.executable, "-c", "from mobius.exporter.cli import main; main()", "serve", package, "--port", "0"]
-    start, rates = time.perf_counter(), []
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=os.environ | {"MOBIUS_API_KEY": ""}
-    ) as server:
+    start, env = time.perf_counter(), os.environ | {"MOBIUS_API_KEY": ""}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as server:
         try:
             ready = re.search(r":(\d+)/v1$", server.stdout.readline()) or sys.exit("The server did not start.")
             print(f"The server was warm after {time.perf_counter() - start:.1f} s.", flush=True)
-            options = {"max_tokens": new_tokens, "ignore_eos": True, "temperature": 0}
-            options |= {"stream": True, "stream_options": {"include_usage": True}}
-            for prompts in rounds:
-                bodies = [json.dumps({"prompt": prompt, **options}) for prompt in prompts]
-                start = time.perf_counter()
-                streams = asyncio.run(post_all(int(ready[1]), bodies))
-                rates.append(len(prompts) * new_tokens / (time.perf_counter() - start))
-                for stream in streams:
-                    if f'"completion_tokens": {new_tokens},'.encode() not in stream:
-                        sys.exit(f"A request failed: {stream[-300:]}")
-            chunks = sum(stream.count(b'"finish_reason": null') for stream in streams)
-            print(f"A chunk held {len(prompts) * new_tokens / chunks:.2f} tokens on average.")
+            yield int(ready[1])
         finally:
             server.terminate()
-    return rates
+
+
+def rate(port, prompts, lengths):
+    """Tokens per second of requests that all arrive at once, each with the length of its reply."""
+    options = {"ignore_eos": True, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    bodies = [json.dumps({"prompt": x, "max_tokens": n, **options}) for x, n in zip(prompts, lengths, strict=True)]
+    start = time.perf_counter()
+    streams = asyncio.run(post_all(port, bodies))
+    seconds = time.perf_counter() - start
+    for stream, length in zip(streams, lengths, strict=True):
+        if f'"completion_tokens": {length},'.encode() not in stream:
+            sys.exit(f"A request failed: {stream[-300:]}")
+    return sum(lengths) / seconds
 
 
 async def post_all(port, bodies):
@@ -73,6 +75,15 @@ async def post_all(port, bodies):
     return await asyncio.gather(*map(post, bodies))
 
 
+def mixed_load(port, draw, slots, contexts):
+    """Beside one request of each context length, short ones that end one by one: every batch size at every width."""
+    for context in contexts:
+        lengths = [slots + 64, *range(32, 32 + slots - 1)]
+        [prompt] = draw(1, context)
+        rate(port, [prompt], [1])  # into the prefix cache, so that it is decoding by the time the others are
+        rate(port, [prompt, *draw(slots - 1, 8)], lengths)
+
+
 def report(name, rates):
     median = statistics.median(rates[1:])
     print(f"{name}: {median:,.0f} tokens/s (rounds: {', '.join(f'{rate:,.0f}' for rate in rates)})", flush=True)
@@ -82,15 +93,37 @@ def report(name, rates):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("package", type=Path)
-    for name, default in {"requests": 128, "prompt-tokens": 512, "new-tokens": 128, "rounds": 3}.items():
+    defaults = {"requests": 128, "prompt-tokens": 512, "new-tokens": 128, "rounds": 3, "longest-prompt": 32769}
+    for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--no-engine", action="store_true", help="leave out the bare Engine")
     args = parser.parse_args()
-    vocabulary = read_config(args.package)["model"]["vocab_size"]
-    shape = (1 + args.rounds, args.requests, args.prompt_tokens)
-    work = (args.package, np.random.default_rng(0).integers(vocabulary, size=shape).tolist(), args.new_tokens)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        engine = report("Engine", pool.submit(bare, *work).result())
-    print(f"HTTP / Engine: {report('HTTP', served(*work)) / engine:.1%}")
+    config, random = read_config(args.package), np.random.default_rng(0)
+    batching = paged_settings(config) or sys.exit("Export the package with --features paged-attention.")
+    slots, block = batching.get("max_batch_size", 16), batching.get("block_size", 256)
+    longest = min(args.longest_prompt, config["model"]["context_length"] - slots - 64)
+    contexts = [8, *(length for i in range(12) if (length := (8 << i) * block + 1) <= longest)]
+
+    def draw(count, length):
+        return random.integers(config["model"]["vocab_size"], size=(count, length)).tolist()
+
+    def alone(port):
+        return statistics.median(rate(port, draw(1, 8), [args.new_tokens]) for _ in range(5))
+
+    rounds = [draw(args.requests, args.prompt_tokens) for _ in range(1 + args.rounds)]
+    with serving(args.package) as port:
+        lengths = [args.new_tokens] * args.requests
+        cold, fresh = rate(port, rounds[0], lengths), alone(port)
+        warm = report("HTTP", [cold, *(rate(port, prompts, lengths) for prompts in rounds[1:])])
+        print(f"Cold / warm: {cold / warm:.1%}", flush=True)
+        mixed_load(port, draw, slots, contexts)
+        worn = alone(port)
+    print(f"One request: {fresh:,.0f} tokens/s, and {worn:,.0f} after batches of 1 to {slots} at contexts {contexts}")
+    print(f"After mixed load / fresh: {worn / fresh:.1%}", flush=True)
+    if not args.no_engine:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            engine = report("Engine", pool.submit(bare, args.package, rounds, args.new_tokens).result())
+        print(f"HTTP / Engine: {warm / engine:.1%}")
 
 
 if __name__ == "__main__":
