@@ -225,6 +225,14 @@ def looping(tmp_path_factory):
     return out
 
 
+def test_run_and_bench_take_a_dynamic_hybrid_package(case, tmp_path):
+    for name, features in (("paged", PAGED), ("dynamic", [])):
+        invoke("export", case("qwen3.5-mtp"), tmp_path / name, "--ep", "cpu", *features)
+    replies = {invoke("run", tmp_path / name, "Hello", "--max-tokens", 24).stdout for name in ("paged", "dynamic")}
+    assert len(replies) == 1 and replies.pop().strip()
+    assert invoke("bench", tmp_path / "dynamic", "--concurrency", 2, "--prompt-tokens", 8).exit_code == 0
+
+
 def test_run_drafts_unless_told_not_to(looping, monkeypatch):
     step, steps = Engine.step, []
     monkeypatch.setattr(Engine, "step", lambda self: steps.append(self) or step(self))

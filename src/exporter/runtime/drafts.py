@@ -7,6 +7,7 @@ from typing import Any
 
 from mobius.exporter.runtime.draft_lookup import CPU, CUDA, Lookup, best_length
 from mobius.exporter.runtime.engine import Engine, Event, Request, Sampling, paged_settings, read_config, uses_cuda
+from mobius.exporter.runtime.generators import open_engine
 
 MAX_BATCH = 4  # in a larger one, the requests with no guess lose more than the others gain
 MAX_TOP_K = 256  # checking a sampled draft sorts this many logits for each of its tokens
@@ -15,32 +16,34 @@ MAX_TOP_K = 256  # checking a sampled draft sorts this many logits for each of i
 def start(package: Path, draft: bool, overlay: dict[str, Any] | None = None) -> Engine:
     """An Engine that drafts in the way that suits the package, or one that does not draft at all."""
     config, overlay = read_config(package), overlay or {}
-    head = config["model"].get("mtp")
-    if draft:
-        return (HeadEngine if head and head.get("enabled", True) else LookupEngine)(package, overlay)
-    if head:
+    if not (batching := paged_settings(config)):
+        return open_engine(package, overlay)  # only a paged cache can take drafts back
+    if "mtp" in config["model"] and config["model"]["mtp"].get("enabled", True):
+        if draft:
+            return HeadEngine(package, overlay)
         # That brings the prefix cache back, which takes a recurrent state only from a step that ends with a block.
-        chunk = config.get("search", {}).get("chunk_size") or max(
-            512, (paged_settings(config) or {}).get("block_size", 0)
-        )
+        chunk = config.get("search", {}).get("chunk_size") or max(512, batching.get("block_size", 0))
         model = {**overlay.get("model", {}), "mtp": {"enabled": False}}
         overlay = {"search": {"chunk_size": chunk}, **overlay, "model": model}
-    return Engine(package, overlay)
+    return (LookupEngine if draft else Engine)(package, overlay)
 
 
 def _settings(engine: Engine, sampling: Sampling) -> dict[str, Any]:
-    """Those that decide whether a request may have drafts, as the Engine resolves them."""
-    search = engine.config.get("search", {})
-    chosen = {"top_k": 50, **search, **{name: value for name, value in asdict(sampling).items() if value is not None}}
-    sampled = (sampling.temperature is not None or search.get("do_sample")) and chosen.get("temperature", 1) > 0
-    return {
-        "altered": chosen.get("repetition_penalty", 1) != 1
-        or search.get("no_repeat_ngram_size")
-        or sampling.json_schema,
-        "unbounded": sampled and not 0 < chosen["top_k"] <= MAX_TOP_K,
-        # On CUDA a drafted step draws from another random stream than a plain one, and load decides which it is.
-        "seeded": sampled and chosen.get("seed", chosen.get("random_seed", -1)) >= 0,
-    }
+    """A request's own, over the package's. A greedy one has a top_k of 1."""
+    own = {name: value for name, value in asdict(sampling).items() if value is not None}
+    chosen = {"top_k": 50, **engine.config.get("search", {}), **own}
+    sampled = ("temperature" in own or chosen.get("do_sample")) and chosen.get("temperature", 1) > 0
+    return chosen if sampled else {**chosen, "top_k": 1}
+
+
+def _seeded(settings: dict[str, Any]) -> bool:
+    """On CUDA a drafted step draws from another random stream than a plain one, and load decides which a step is."""
+    return bool(settings["top_k"] != 1 and settings.get("seed", settings.get("random_seed", -1)) >= 0)
+
+
+def _takes_drafts(settings: dict[str, Any]) -> bool:
+    altered = settings.get("repetition_penalty", 1) != 1 or settings.get("no_repeat_ngram_size")
+    return 0 < settings["top_k"] <= MAX_TOP_K and not (altered or "json_schema" in settings or _seeded(settings))
 
 
 @dataclass
@@ -71,8 +74,8 @@ class LookupEngine(Engine):
     def submit(self, prompt: Sequence[int], sampling: Sampling) -> Request:
         request = super().submit(prompt, sampling)
         limit = min(len(prompt) + sampling.max_generated_tokens, self.max_length)
-        first = limit if any(_settings(self, sampling).values()) else len(prompt) + (sampling.min_generated_tokens or 1)
-        self._turns[request] = Turn(list(prompt), first, limit)
+        first = len(prompt) + (sampling.min_generated_tokens or 1)
+        self._turns[request] = Turn(list(prompt), first if _takes_drafts(_settings(self, sampling)) else limit, limit)
         return request
 
     def close(self, request: Request) -> None:
@@ -107,7 +110,7 @@ class HeadEngine(Engine):
 
     def submit(self, prompt: Sequence[int], sampling: Sampling) -> Request:
         request = super().submit(prompt, sampling)
-        if _settings(self, sampling)["seeded"]:
+        if _seeded(_settings(self, sampling)):
             self._seeded.add(request)
         return request
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -57,23 +58,30 @@ def uses_cuda(config: dict[str, Any]) -> bool:
     return any(name.lower() == "cuda" for provider in providers for name in provider)
 
 
+@contextmanager
+def loading(package: Path, overlay: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """GenAI and the package's model. A failure in the block counts as a failure to load."""
+    cuda = uses_cuda(read_config(package))
+    og = _import_genai(cuda)
+    try:
+        settings = og.Config(str(package))
+        settings.overlay(json.dumps(overlay))
+        yield og, og.Model(settings)
+    except RuntimeError as error:
+        fix = "Check that all of its files are there and whole."
+        if cuda:
+            fix += " A CUDA package needs an NVIDIA GPU with room for it; without one, export with --ep cpu."
+        raise MobiusError(Problem(f"GenAI could not load {package}: {error}", fix)) from None
+
+
 class Engine:
     """Serves a paged or a dynamic package. Only the thread that made it may call it."""
 
     def __init__(self, package: Path, overlay: dict[str, Any] | None = None) -> None:
         """`overlay` overrides parts of the package's genai_config.json."""
         self.config = read_config(package)
-        self._og = og = _import_genai(uses_cuda(self.config))
-        try:
-            settings = og.Config(str(package))
-            settings.overlay(json.dumps(overlay or {}))
-            self._model = og.Model(settings)
-            self._engine = og.Engine(self._model)
-        except RuntimeError as error:
-            fix = "Check that all of its files are there and whole."
-            if uses_cuda(self.config):
-                fix += " A CUDA package needs an NVIDIA GPU with room for it; without one, export with --ep cpu."
-            raise MobiusError(Problem(f"GenAI could not load {package}: {error}", fix)) from None
+        with loading(package, overlay or {}) as (self._og, self._model):
+            self._engine = self._og.Engine(self._model)
         self._open: set[Request] = set()  # GenAI cancels a request that nothing refers to
         context_length: int = self.config["model"]["context_length"]
         self.capabilities = self._engine.get_capabilities()
