@@ -7,13 +7,17 @@ alike. It names only the attributes that it implements: any other is a TypeError
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import onnx_ir as ir
+
 from mobius.components.dtypes import DType
+from mobius.components.initializer import IR_TYPES
 
 if TYPE_CHECKING:
-    from mobius.components.graph import Graph, Value
+    from mobius.components.graph import Graph, Ops, Value
+
+_BATCH_VALUES = 1 << 20  # requests share a batch until its copy of a pool is this large, and outgrows the CPU's cache
 
 
 def swiglu(g: Graph, gate_up: Value) -> Value:
@@ -38,7 +42,7 @@ def group_query_attention(g: Graph, qkv: Value, *inputs: Value | None, **attribu
     others, norms = inputs[:13], [weight for weight in inputs[13:] if weight is not None]
     if norms:
         eps, size = attributes.pop("qk_norm_epsilon"), _last_dimension(norms[0])
-        q, k, v = _split_heads(g, qkv, [0, 0], attributes["num_heads"], attributes["kv_num_heads"], size)
+        q, k, v = _split_heads(g, qkv, [0, 0, -1, size], attributes["num_heads"], attributes["kv_num_heads"])
         qkv = g.op.Concat(_norm(g, q, norms[0], eps), _norm(g, k, norms[1], eps), v, axis=-2)
         qkv = g.op.Reshape(qkv, [0, 0, -1])
     return g.emit("com.microsoft", "GroupQueryAttention", qkv, *others, outputs=3, **attributes)
@@ -77,131 +81,127 @@ def paged_attention(
     k_quant_type: str = "PER_CHANNEL",
     v_quant_type: str = "PER_CHANNEL",
 ) -> tuple[Value, ...]:
-    """Write this step's K and V into the pools, then attend one request at a time over the slots that it has filled."""
+    """Write this step's K and V into the pools, then attend over the filled slots, a batch of requests at a time."""
     assert do_rotary and (kv_cache_layout == "LATENT") == (value_pool is None) == (latent is not None)
     assert k_quant_type == v_quant_type == "PER_CHANNEL"
-    size, pool_type = _last_dimension(key_pool), key_pool.dtype
-    step = g.once("step", lambda: _locate_tokens(g, starts, past, table, key_pool))
-    rotation = g.once(
-        "rotation", lambda: _Rotation(g, step.positions, cos, sin, size, rotary_offset, rotary_interleaved)
-    )
+    op, size, pool_type = g.op, _last_dimension(key_pool), key_pool.dtype
+    group, scale = num_heads // kv_num_heads, scale or size**-0.5
+    step = g.once("step", lambda: _Step(g, starts, past, table, key_pool))
+    form = group, kv_num_heads, size, local_window_size
+    count, *batches = g.once(("batches", form), lambda: _plan_batches(g, step, *form))
 
-    def narrow(x: Value, scales: Value | None) -> Value:
-        if scales is None:
-            return x
-        x = g.op.Div(g.cast(x, DType.F32), g.op.Transpose(scales, perm=[1, 0, 2]))
-        if pool_type is not None and pool_type.is_integer():
-            limits = g.constant(-127.0, DType.F32), g.constant(127.0, DType.F32)
-            return g.cast(g.op.Clip(g.op.Round(x), *limits), DType.I8)
-        return g.cast(g.cast(x, DType.F8), g.dtype)  # no CPU kernel scatters FP8, so such a pool is lowered wide
+    def rotate(x: Value, heads: int) -> Value:
+        kept, x = op.Split(x, [rotary_offset, size - rotary_offset], axis=3, outputs=2) if rotary_offset else (None, x)
+        how = {"num_heads": heads, "rotary_embedding_dim": 2 * _last_dimension(cos), "interleaved": rotary_interleaved}
+        x = g.contrib.RotaryEmbedding(x, step.positions, cos, sin, **how)
+        return x if kept is None else op.Concat(kept, x, axis=3)
 
-    def widen(body: Graph, x: Value, scales: Value | None) -> Value:
-        if scales is None:
-            return x
-        return body.op.Mul(body.cast(x, g.dtype), body.cast(body.op.Transpose(scales, perm=[1, 0, 2]), g.dtype))
+    def write(pool: Value, x: Value, scales: Value | None) -> Value:
+        """The runtime binds each pool's input and output to one buffer, so this writes in place."""
+        if scales is not None:
+            x = op.Div(g.cast(x, DType.F32), scales)
+            if pool_type is not None and pool_type.is_integer():
+                x = g.cast(op.Clip(op.Round(x), g.constant(-127.0, DType.F32), g.constant(127.0, DType.F32)), DType.I8)
+            else:
+                x = g.cast(g.cast(x, DType.F8), g.dtype)  # no CPU kernel scatters FP8, so such a pool is lowered wide
+        return op.ScatterND(pool, step.slots, op.Squeeze(x, [2]))
 
-    # The runtime binds each pool's input and output to one buffer, so ScatterND writes in place.
-    if latent is None:
-        q, k, v = _split_heads(g, qkv, [0], num_heads, kv_num_heads, size)
-        value_pool = g.op.ScatterND(value_pool, step.slots, narrow(v, v_scale))
+    def read(body: Graph, rows: Value, context: Value, scales: Value | None) -> Value:
+        x = body.op.Gather(rows, context)
+        return x if scales is None else body.op.Mul(body.cast(x, g.dtype), body.cast(scales, g.dtype))
+
+    if value_pool is not None:
+        q, k, v = _split_heads(g, qkv, [0, -1, 1, size], num_heads, kv_num_heads)
+        value_pool = write(value_pool, v, v_scale)
     else:
-        q, k = (g.op.Reshape(x, [0, -1, size]) for x in (qkv, latent))
-    q = rotation.apply(g, _norm(g, q, q_norm, qk_norm_epsilon))
-    k = rotation.apply(g, _norm(g, k, k_norm, qk_norm_epsilon))
-    key_pool = g.op.ScatterND(key_pool, step.slots, narrow(k, k_scale))
+        q, k = (op.Reshape(x, [0, -1, 1, size]) for x in (qkv, latent))
+    q = rotate(_norm(g, q, q_norm, qk_norm_epsilon), num_heads)
+    key_pool = write(key_pool, rotate(_norm(g, k, k_norm, qk_norm_epsilon), kv_num_heads), k_scale)
+    key_rows, value_rows = op.Reshape(key_pool, [-1, size]), value_pool and op.Reshape(value_pool, [-1, size])
 
-    q = g.op.Mul(q, g.constant(scale or size**-0.5, g.dtype))
-    q = g.op.Transpose(g.op.Reshape(q, [0, kv_num_heads, -1, size]), perm=[1, 2, 0, 3])
-
-    def append_request(body: Graph, request: Value, done: Value) -> Value:
+    def attend(body: Graph, batch: Value, rows: Value) -> Value:
+        """Replace one batch's queries among `rows` by their results."""
         op = body.op
-        bounds = op.Gather(step.bounds, request)
-        first, last, cached, total, page, page_end = op.Split(bounds, num_outputs=6, outputs=6)
-        queries, seen = op.Range(op.Squeeze(cached), op.Squeeze(total), 1), body.constant(0)
-        if local_window_size:
-            seen = op.Squeeze(op.Max(op.Sub(cached, local_window_size - 1), 0))
-            page = op.Add(page, seen)
-        ahead = op.Sub(op.Range(seen, op.Squeeze(total), 1), op.Unsqueeze(queries, [1]))
-        hidden = op.Greater(ahead, 0)
-        if local_window_size:
-            hidden = op.Or(hidden, op.LessOrEqual(ahead, -local_window_size))
-        mask = op.Where(hidden, body.constant(float("-inf"), g.dtype), body.constant(0.0, g.dtype))
+        queries, context, mask = (op.SequenceAt(x, batch) for x in batches)
+        keys = read(body, key_rows, context, k_scale)
+        values = keys if value_rows is None else read(body, value_rows, context, v_scale)
+        q, mask = op.Reshape(op.GatherND(rows, queries), [0, 0, -1]), op.Tile(mask, [1, 1, group, 1])
+        y = body.contrib.MultiHeadAttention(q, keys, values, None, None, mask, num_heads=kv_num_heads, scale=scale)
+        return op.ScatterND(rows, queries, op.Reshape(y, [0, 0, -1, size]))
 
-        # Only filled slots are read. The rest of a pool is uninitialized, and a stale NaN would survive any mask.
-        slots = op.Slice(step.context, page, page_end, [0])
-        keys = op.GatherND(key_pool, slots)
-        values = op.Slice(keys, [0], [v_head_size], [2]) if value_pool is None else op.GatherND(value_pool, slots)
-        keys, values = widen(body, keys, k_scale), widen(body, values, v_scale)
-        keys, values = op.Transpose(keys, perm=[1, 2, 0]), op.Transpose(values, perm=[1, 0, 2])
-        scores = op.MatMul(op.Slice(q, first, last, [2]), op.Unsqueeze(keys, [1]))
-        y = op.MatMul(op.Softmax(op.Add(scores, mask)), op.Unsqueeze(values, [1]))
-        return op.Concat(done, y, axis=2)
-
-    y = g.fold(step.requests, g.op.Slice(q, [0, 0], [0, v_head_size or size], [2, 3]), append_request)
-    y = g.op.Reshape(g.op.Transpose(y, perm=[2, 0, 1, 3]), [0, -1])
+    y = g.fold(count, op.Reshape(q, [-1, size]), attend)
+    y = op.Reshape(op.Slice(y, [0], [v_head_size], [1]) if v_head_size else y, [-1, num_heads * (v_head_size or size)])
     return (y, key_pool) if value_pool is None else (y, key_pool, value_pool)
 
 
-@dataclass(frozen=True)
 class _Step:
     """Where this step's tokens belong. It is the same in every layer."""
 
-    requests: Value  # their number
-    positions: Value  # [tokens]
-    slots: Value  # [tokens, 2]: block and offset
-    context: Value  # [all tokens held, 2]: the slots of each request in turn
-    bounds: Value  # [requests, 6]: each request's start and end among the tokens, the positions and `context`
+    def __init__(self, g: Graph, starts: Value, past: Value, table: Value, pool: Value) -> None:
+        op = g.op
+        starts, self.past, self._table = (g.cast(x, "int64") for x in (starts, past, table))
+        self.first, last = op.Slice(starts, [0], [-1]), op.Slice(starts, [1], op.Shape(starts))
+        self.new, self.block_size = op.Sub(last, self.first), op.Gather(op.Shape(pool), 1)
+        token = op.Unsqueeze(op.Range(0, op.Gather(last, -1), 1), [1])
+        request = op.ReduceSum(g.cast(op.GreaterOrEqual(token, last), "int64"), [1])
+        self.positions = op.Add(token, op.Gather(op.Sub(self.past, self.first), request))  # [tokens, 1]
+        self.slots = op.Concat(*self.locate(op, request, self.positions), axis=1)
+
+    def locate(self, op: Ops, requests: Value, positions: Value) -> tuple[Value, Value]:
+        """The block and the offset of `[n, t]` positions in `[n, 1]` requests."""
+        blocks = op.GatherElements(op.GatherND(self._table, requests), op.Div(positions, self.block_size), axis=1)
+        return blocks, op.Mod(positions, self.block_size)
 
 
-def _locate_tokens(g: Graph, starts: Value, past: Value, table: Value, pool: Value) -> _Step:
-    op = g.op
-    starts, past, table = (g.cast(x, "int64") for x in (starts, past, table))
-    first, last = op.Slice(starts, [0], [-1]), op.Slice(starts, [1], op.Shape(starts))
-    total = op.Add(past, op.Sub(last, first))
-    context_end = op.CumSum(total, 0)
-    context_start = op.Sub(context_end, total)
-    block = op.Gather(op.Shape(pool), 1)
+def _plan_batches(g: Graph, step: _Step, group: int, kv_heads: int, size: int, window: int | None) -> list[Value]:
+    """Batch the requests that have as many new tokens and, to within about a quarter, as long a context.
 
-    def unpack(ends: Value, shifts: Value) -> tuple[Value, Value]:
-        """For requests that lie back to back up to `ends`: each entry's position and slot."""
-        index = op.Range(0, op.Gather(ends, -1), 1)
-        request = op.ReduceSum(g.cast(op.GreaterOrEqual(op.Unsqueeze(index, [1]), ends), "int64"), [1], keepdims=0)
-        position = op.Sub(index, op.Gather(shifts, request))
-        return position, stack(op.GatherND(table, stack(request, op.Div(position, block))), op.Mod(position, block))
+    Returns the number of batches and three sequences, with an entry for each: its rows of Q, its rows of a pool, and
+    its mask. The `group` of heads that share a KV head count as further queries, so that K and V are read once.
+    """
+    op, heads, total = g.op, group * kv_heads, g.op.Add(step.past, step.new)
+    oldest = op.Max(op.Sub(step.past, window - 1), 0) if window else op.Mul(total, 0)
+    length = op.Sub(total, oldest)
+    magnitude = g.cast(op.Mul(op.Log(g.cast(op.Add(length, 64), DType.F32)), g.constant(4.0, DType.F32)), "int64")
+    traits = step.new, magnitude, op.Div(op.CumSum(op.Mul(length, kv_heads * size), 0), _BATCH_VALUES)
+    table = op.Concat(*(op.Unsqueeze(x, [1]) for x in traits), axis=1)
+    _, leaders, batch_of = g.emit("", "Unique", table, axis=0, outputs=3)
 
-    def stack(*columns: Value) -> Value:
-        return op.Concat(*(op.Unsqueeze(column, [1]) for column in columns), axis=1)
+    def span(op: Ops, requests: Value, start: Value, number: Value) -> Value:
+        """A row that counts up from each request's `start`, as long as the largest `number`."""
+        return op.Add(op.Gather(start, requests), op.Range(0, op.ReduceMax(op.Gather(number, requests), keepdims=0), 1))
 
-    positions, slots = unpack(last, op.Sub(first, past))
-    _, context = unpack(context_end, context_start)
-    return _Step(op.Size(past), positions, slots, context, stack(first, last, past, total, context_start, context_end))
+    def queries(op: Ops, requests: Value) -> Value:
+        tokens = op.Unsqueeze(span(op, requests, step.first, step.new), [1, 3])
+        rows = op.Add(op.Mul(tokens, heads), [[list(range(head, heads, group))] for head in range(group)])
+        return op.Reshape(rows, [0, -1, kv_heads, 1])
+
+    def context(op: Ops, requests: Value) -> Value:
+        """Padding repeats the last filled slot: the rest of a pool is uninitialized, and a NaN survives any mask."""
+        positions = op.Min(span(op, requests, oldest, length), op.Sub(op.Gather(total, requests), 1))
+        blocks, offsets = step.locate(op, requests, positions)
+        slots = op.Unsqueeze(op.Add(op.Mul(blocks, step.block_size), offsets), [1])
+        return op.Add(op.Mul(slots, kv_heads), [[head] for head in range(kv_heads)])
+
+    def mask(op: Ops, requests: Value) -> Value:
+        own = op.Unsqueeze(span(op, requests, step.past, step.new), [1, 3])
+        seen = op.Unsqueeze(span(op, requests, oldest, length), [1, 2])
+        hidden = op.Or(op.Greater(seen, own), op.LessOrEqual(seen, op.Sub(own, window) if window else -1))
+        return op.Where(hidden, g.constant(float("-inf"), g.dtype), g.constant(0.0, g.dtype))
+
+    def collect(make: Callable[[Ops, Value], Value], dtype: ir.DataType = ir.DataType.INT64) -> Value:
+        def append(body: Graph, batch: Value, done: Value) -> Value:
+            done.type = ir.SequenceType(ir.TensorType(dtype))
+            requests = body.op.Transpose(body.op.NonZero(body.op.Equal(batch_of, batch)))
+            return body.op.SequenceInsert(done, make(body.op, requests))
+
+        return g.fold(op.Size(leaders), op.SequenceEmpty(dtype=dtype), append)
+
+    return [op.Size(leaders), collect(queries), collect(context), collect(mask, IR_TYPES[g.dtype])]
 
 
-class _Rotation:
-    """RoPE as `x * cos + partner(x) * sin`, with the tables widened to a whole head once per step."""
-
-    def __init__(
-        self, g: Graph, positions: Value, cos: Value, sin: Value, size: int, offset: int, interleaved: int
-    ) -> None:
-        pairs = _last_dimension(cos)
-        self._partner, column, sign = list(range(size)), [pairs] * size, [0.0] * size
-        for pair in range(pairs):
-            a = offset + (2 * pair if interleaved else pair)
-            b = a + (1 if interleaved else pairs)
-            self._partner[a], self._partner[b], column[a], column[b], sign[a], sign[b] = b, a, pair, pair, -1.0, 1.0
-
-        def widen(table: Value) -> Value:
-            rows = g.op.Pad(g.op.Gather(table, positions), [0, 0, 0, 1], g.constant(1.0, g.dtype))
-            return g.op.Unsqueeze(g.op.Gather(rows, column, axis=1), [1])
-
-        self._cos, self._sin = widen(cos), g.op.Mul(widen(sin), g.constant(sign, g.dtype))
-
-    def apply(self, g: Graph, x: Value) -> Value:
-        return g.op.Add(g.op.Mul(x, self._cos), g.op.Mul(g.op.Gather(x, self._partner, axis=-1), self._sin))
-
-
-def _split_heads(g: Graph, qkv: Value, leading: list[int], heads: int, kv_heads: int, size: int) -> tuple[Value, ...]:
-    return g.op.Split(g.op.Reshape(qkv, [*leading, -1, size]), [heads, kv_heads, kv_heads], axis=-2, outputs=3)
+def _split_heads(g: Graph, qkv: Value, shape: list[int], heads: int, kv_heads: int) -> tuple[Value, ...]:
+    return g.op.Split(g.op.Reshape(qkv, shape), [heads, kv_heads, kv_heads], axis=shape.index(-1), outputs=3)
 
 
 def _norm(g: Graph, x: Value, weight: Value | None, eps: float) -> Value:
