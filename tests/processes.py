@@ -96,8 +96,7 @@ def at(point, action):
     import fcntl
     import shutil
 
-    from mobius.components.initializer import StreamedTensor
-    from mobius.exporter import publish
+    from mobius.exporter import publish, writer
 
     def moves(to):
         return lambda _, target: Path(target).name == to
@@ -105,7 +104,7 @@ def at(point, action):
     owner, name, before, applies = {
         "before locking": (fcntl, "flock", True, lambda fd, _: Path(f"/proc/self/fd/{fd}").readlink().name == "lock"),
         "locked": (shutil, "disk_usage", True, None),
-        "writing weights": (StreamedTensor, "tofile", False, None),
+        "writing weights": (writer, "_write_region", False, None),
         "writing small files": (Path, "write_bytes", False, None),
         "before the swap": (publish, "_exchange", True, None),
         "after the swap": (publish, "_exchange", False, None),

@@ -1,9 +1,12 @@
 """The casts against torch, and the lazy transforms against numpy."""
 
-import io
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,7 +16,9 @@ from mobius import MobiusError
 from mobius.components import tensors
 from mobius.components.dtypes import DType, all_finite, bits, convert
 from mobius.components.initializer import StreamedTensor
-from mobius.components.tensors import Weight, cast, concatenate, equal, transpose
+from mobius.components.quantize import combine, quantize
+from mobius.components.tensors import Weight, cast, concatenate, equal, interleave, transpose
+from mobius.exporter.writer import MODEL, write_model
 
 TORCH = {DType.BF16: torch.bfloat16, DType.F16: torch.float16, DType.F32: torch.float32}
 HALVES = [DType.BF16, DType.F16]
@@ -47,7 +52,18 @@ def test_f32_at_and_beside_every_tie(target):
     above = torch.cat([values[1:], 2 * values[-1:] - values[-2:-1]])
     ties = ((values + above) / 2).float().numpy().view(np.uint32)
     patterns = np.concatenate([ties - 1, ties, ties + 1])
-    assert_casts_as_torch(np.concatenate([patterns, patterns | 1 << 31]), DType.F32, target)
+    for some in (patterns, patterns[patterns < ties[-1]]):  # one overflow sends all the values another way
+        assert_casts_as_torch(np.concatenate([some, some | 1 << 31]), DType.F32, target)
+
+
+def test_fp8_at_and_beside_every_tie():
+    """Each tie is a bf16 value. torch saturates or not by version, so this stays within the range."""
+    ties = EVERY[1:0x43E0].astype(np.uint32) << 16
+    patterns = np.concatenate([ties - 1, ties, ties + 1, ties + 0x8000])
+    values = np.concatenate([patterns, patterns | 1 << 31]).view(np.float32)
+    codes, expected = convert(values, DType.F8.numpy), torch.from_numpy(values).to(torch.float8_e4m3fn)
+    assert np.array_equal(bits(codes), expected.view(torch.uint8).numpy())
+    assert np.array_equal(convert(codes, DType.F32.numpy), expected.float().numpy())
 
 
 @seeded
@@ -65,6 +81,14 @@ def weight(values, dtype):
 
 
 whole = Weight.whole
+
+
+def written(*weights):
+    """The bytes of each, as they come back from a saved model."""
+    values = [ir.val(f"w{i}", const_value=StreamedTensor(x, f"w{i}")) for i, x in enumerate(weights)]
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(ir.Model(ir.Graph([], [], nodes=[], initializers=values), ir_version=10), Path(folder))
+        return [value.const_value.tobytes() for value in ir.load(Path(folder, MODEL)).graph.initializers.values()]
 
 
 @pytest.mark.parametrize(("source", "target"), [(DType.BF16, DType.F16), (DType.F16, DType.BF16), (DType.F16,) * 2])
@@ -106,8 +130,7 @@ def test_cast_concatenate_and_transpose(parts, columns, target, strip, tile, tur
     with mock.patch.multiple(tensors, STRIP_BYTES=max(strip, least), TILE_BYTES=max(tile, least)):
         assert lazy.shape == expected.shape
         assert np.array_equal(bits(whole(lazy)), bits(expected))
-        StreamedTensor(lazy, "w").tofile(file := io.BytesIO())
-        assert file.getvalue() == expected.tobytes()
+        assert written(lazy) == [expected.tobytes()]
 
 
 @seeded
@@ -134,8 +157,26 @@ def test_equal_sees_any_one_difference(rows, columns, dtype, tile, place):
 def test_a_tall_matrix_is_transposed_in_one_pass():
     values, read = random(0, (1003, 16), DType.F16), []
     source = Weight("head", values.shape, DType.F16, lambda *tile: read.append(values[tile].shape) or values[tile])
-    with mock.patch.object(tensors, "STRIP_BYTES", 1000):
-        (file := io.BytesIO()).write(b"before")
-        StreamedTensor(transpose(source), "head").tofile(file)
-    assert file.getvalue() == b"before" + values.T.tobytes()
-    assert (sum(rows for rows, _ in read), {columns for _, columns in read}) == (1003, {16})
+    with mock.patch.multiple(tensors, STRIP_BYTES=1000, _TALL=1000):
+        assert written(weight(values, DType.F16), transpose(source)) == [values.tobytes(), values.T.tobytes()]
+    assert sum(rows for rows, _ in read) < 1.1 * 1003
+
+
+@pytest.mark.parametrize("kind", ["int4", "fp8"])
+def test_codes_and_scales_come_from_one_pass(kind):
+    values, read = random(0, (2, 300, 256), DType.F16), []
+
+    def source(x):
+        return Weight("w", x.shape, DType.F16, lambda *tile: read.append(len(x[tile])) or x[tile])
+
+    both = combine(lambda parts: interleave(*parts), [quantize(source(x), kind) for x in values])
+    expected = quantize(weight(values.transpose(1, 0, 2), DType.F16), kind)
+    with mock.patch.object(tensors, "TILE_BYTES", 1 << 15):
+        assert written(both.codes, both.scales) == [whole(expected.codes).tobytes(), whole(expected.scales).tobytes()]
+    assert sum(read) < 1.1 * 600
+
+
+def test_a_weight_that_falls_short_is_not_padded():
+    short = replace(weight(random(0, (99, 16), DType.F16), DType.F16), shape=(100, 16))
+    with pytest.raises(RuntimeError, match=r"w0 gave \(99, 16\)"):
+        written(short)

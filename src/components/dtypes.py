@@ -38,19 +38,40 @@ def bits(values: Array) -> Array:
 
 
 def convert(values: Array, dtype: np.dtype[Any]) -> Array:
-    """`values.astype(dtype)`, bit for bit. A value that overflows becomes infinite."""
+    """`values.astype(dtype)`, bit for bit, and mostly over twice as fast. A value that overflows becomes infinite."""
+    pair, (bf16, f16, f32, fp8) = (values.dtype, dtype), (DType(x).numpy for x in ("bf16", "f16", "f32", "fp8"))
     if values.dtype == dtype:
         return values
-    if values.itemsize == 2 and np.float16 in (values.dtype, dtype):  # numpy's own f16 casts are three times slower
+    if pair == (bf16, f32):
+        wide = bits(values).astype(np.uint32)
+        wide <<= 16
+        return wide.view(dtype)
+    if pair == (f32, fp8):
+        # The upper half rounds as the whole does, once its last bit is set for any in the lower half.
+        upper = ((bits(values) & 0xFFFF) + 0xFFFF | bits(values)) >> 16
+        return _cast_table(bf16, dtype).take(upper, mode="wrap").view(dtype)
+    if pair == (f32, f16) and (magnitudes := np.abs(values)).max() < 65520:
+        return (_f16_bits(magnitudes) | np.signbit(values) * np.uint16(0x8000)).view(dtype)
+    if values.itemsize <= 2:
         return _cast_table(values.dtype, dtype).take(bits(values), mode="wrap").view(dtype)
     with np.errstate(all="ignore"):
         return values.astype(dtype)
 
 
+def _f16_bits(magnitudes: Array) -> Array:
+    """Adding 2 ** 13 times a value's power of two rounds it to f16, and leaves its digits in the sum's last bits."""
+    powers = bits(np.clip(magnitudes, 2.0**-14, np.inf)) & 0x7F800000
+    powers += 13 << 23
+    sums = bits(np.add(magnitudes, powers.view(np.float32), out=magnitudes))
+    sums += np.right_shift(sums, 13, out=powers)
+    return sums.astype(np.uint16) - (126 << 10 & 0xFFFF)  # the exponent's bias
+
+
 @cache
 def _cast_table(source: np.dtype[Any], target: np.dtype[Any]) -> Array:
+    patterns = np.arange(1 << 8 * source.itemsize, dtype=f"u{source.itemsize}")
     with np.errstate(all="ignore"):
-        return bits(np.arange(1 << 16, dtype=np.uint16).view(source).astype(np.float32).astype(target))
+        return bits(patterns.view(source).astype(np.float32).astype(target))
 
 
 def all_finite(values: Array) -> bool:

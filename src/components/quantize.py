@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -48,58 +49,55 @@ def combine(join: Callable[[Sequence[Weight]], Weight], parts: Sequence[Quantize
 
 def quantize(weight: Weight, kind: str) -> Quantized:
     """Round each value to its nearest code."""
-    return _to_fp8(weight) if kind == "fp8" else _to_integers(weight, Format(kind, INT_BLOCK))
+    fp8 = kind == "fp8"
+    form = Format(kind, math.gcd(weight.columns, FP8_BLOCK) if fp8 else INT_BLOCK)
+
+    def part(index: int, width: int, dtype: DType) -> Weight:
+        def read(rows: slice, columns: slice) -> Array:
+            return _encoded(weight, form, rows.start, rows.stop)[index][:, columns]
+
+        return Weight(weight.name, (weight.rows, width), dtype, read)
+
+    codes = part(0, weight.columns * form.bits // 8, DType.F8 if fp8 else DType.U8)
+    return Quantized(form, codes, part(1, weight.columns // form.block, DType.F32 if fp8 else weight.dtype))
 
 
-def _to_integers(weight: Weight, form: Format) -> Quantized:
+@lru_cache(maxsize=16)  # the writer asks for some rows' codes, and then for their scales
+def _encoded(weight: Weight, form: Format, start: int, stop: int) -> list[Array]:
+    encode, columns = _to_fp8 if form.kind == "fp8" else _to_integers, slice(0, weight.columns)
+    pieces = [encode(weight.read(rows, columns), form) for rows in spans(slice(start, stop), _WORK // weight.columns)]
+    return [np.concatenate(parts).reshape(stop - start, -1) for parts in zip(*pieces, strict=True)]
+
+
+def _to_integers(values: Array, form: Format) -> tuple[Array, Array]:
+    """Scales are signed, so that a block's largest value lands on the code that has no mirror image."""
     half = 1 << (form.bits - 1)
-
-    def scales(values: Array) -> Array:
-        """Signed, so that a block's largest value lands on the code that has no mirror image."""
-        return convert(_extremes(values, form.block) / -half, weight.dtype.numpy)
-
-    def codes(values: Array) -> Array:
-        steps = _divided(values, scales(values))
-        steps += half + 0.5
-        rounded: Array = np.clip(steps, 0, 2 * half - 1, out=steps).astype(np.uint8)
-        return pack_nibbles(rounded) if form.bits == 4 else rounded
-
-    return Quantized(
-        form,
-        _by_rows(weight, weight.columns * form.bits // 8, DType.U8, codes),
-        _by_rows(weight, weight.columns // form.block, weight.dtype, scales),
-    )
+    scales = convert(_extremes(values, form.block) / -half, values.dtype)
+    steps = _divided(values, scales)
+    steps += half + 0.5
+    codes = np.clip(steps, 0, 2 * half - 1, out=steps).astype(np.uint8)
+    return pack_nibbles(codes.ravel()) if form.bits == 4 else codes, scales
 
 
-def _to_fp8(weight: Weight) -> Quantized:
-    form = Format("fp8", math.gcd(weight.columns, FP8_BLOCK))
-
-    def scales(values: Array) -> Array:
-        magnitudes: Array = np.abs(_extremes(values, form.block)) / _FP8_MAX
-        return magnitudes
-
-    def codes(values: Array) -> Array:
-        return _divided(values, scales(values)).astype(DType.F8.numpy)
-
-    return Quantized(
-        form,
-        _by_rows(weight, weight.columns, DType.F8, codes),
-        _by_rows(weight, weight.columns // form.block, DType.F32, scales),
-    )
+def _to_fp8(values: Array, form: Format) -> tuple[Array, Array]:
+    scales = np.abs(_extremes(values, form.block)) / _FP8_MAX
+    return convert(_divided(values, scales), DType.F8.numpy), scales
 
 
 def _extremes(values: Array, block: int) -> Array:
     """Each block's value of the largest magnitude, in f32. With the sign bit last, that is the largest integer."""
-    across, sign = np.ascontiguousarray(bits(values).reshape(-1, block).T), 8 * values.itemsize - 1
-    largest = (across << 1 | across >> sign).max(0)
-    extremes: Array = (largest >> 1 | largest << sign).view(values.dtype).astype(np.float32)
-    return extremes
+    keys, sign = bits(values).ravel(), 8 * values.itemsize - 1
+    keys = keys + keys | keys >> sign
+    for power in range(block.bit_length() - 1):  # numpy is slow to reduce short rows, so a window doubles instead
+        keys = np.maximum(keys[: -(1 << power)], keys[1 << power :])
+    largest = keys[::block].copy()
+    return convert((largest >> 1 | largest << sign).view(values.dtype), DType.F32.numpy)
 
 
 def _divided(values: Array, scales: Array) -> Array:
+    scales = convert(scales, DType.F32.numpy)
     blocks: Array = convert(values, DType.F32.numpy).reshape(len(scales), -1)
-    blocks = blocks / np.where(scales == 0, 1, scales.astype(np.float32))[:, None]
-    return blocks
+    return np.divide(blocks, np.where(scales == 0, 1, scales)[:, None], out=None if values.itemsize == 4 else blocks)
 
 
 def pack_nibbles(codes: Array) -> Array:
@@ -107,13 +105,3 @@ def pack_nibbles(codes: Array) -> Array:
     pairs = codes.view("<u2")
     packed: Array = (pairs | pairs >> 4).astype(np.uint8)
     return packed
-
-
-def _by_rows(weight: Weight, width: int, dtype: DType, function: Callable[[Array], Array]) -> Weight:
-    """`function` of whole rows of the weight, which gives `width` values for each."""
-
-    def read(rows: slice, columns: slice) -> Array:
-        pieces = (weight.read(piece, slice(0, weight.columns)) for piece in spans(rows, _WORK // weight.columns))
-        return np.concatenate([function(piece).reshape(-1, width) for piece in pieces])[:, columns]
-
-    return Weight(weight.name, (weight.rows, width), dtype, read)

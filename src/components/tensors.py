@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from mobius.components.quantize import Quantized
 
 TILE_BYTES = 1 << 20  # read at once, so that checks, casts and copies work in the CPU's cache
-STRIP_BYTES = 16 << 20  # of a transposed weight, each strip of which takes a pass over the whole source
-_MAX_PASSES = 16
+STRIP_BYTES = 24 << 20  # of a transposed weight, each strip of which takes a pass over the whole source
+_TALL = 1 << 15  # rows of a source, past which those passes take longer than short scattered writes do
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Weight:
     transposed: bool = False
     view: tuple[int, ...] | None = None  # the shape that the graph sees, if another
     stored: Quantized | None = None  # what `read` widens, for a quantized checkpoint's weight
+    strip: int = 0  # bytes to read at once, for codes that are stored by column
 
     @property
     def rows(self) -> int:
@@ -49,20 +50,15 @@ class Weight:
         """All the values at once: for a small weight only."""
         return np.concatenate(list(self.strips())).reshape(self.shape)
 
-    def runs(self) -> Iterator[tuple[int, Array]]:
-        """All the values, in runs that each come with the index of their first one."""
-        size = self.rows * self.columns * self.dtype.itemsize
-        if self.transposed and self.columns > self.rows and size > _MAX_PASSES * STRIP_BYTES:
-            # A head would take a hundred passes over its source. One pass, with short scattered writes, is faster.
-            for columns in spans(slice(0, self.columns), STRIP_BYTES // (self.rows * self.dtype.itemsize)):
-                starts = range(columns.start, self.rows * self.columns, self.columns)
-                yield from zip(starts, self.read(slice(0, self.rows), columns), strict=True)
-        else:
-            for rows in self._row_spans():
-                yield rows.start * self.columns, self.read(rows, slice(0, self.columns))
+    def regions(self) -> Iterator[tuple[slice, slice]]:
+        """The rows and columns of parts that cover the weight, in the shape that is fastest to read and write."""
+        rows, columns = slice(0, self.rows), slice(0, self.columns)
+        if self.transposed and self.columns > _TALL:
+            return ((rows, span) for span in spans(columns, STRIP_BYTES // (self.rows * self.dtype.itemsize)))
+        return ((span, columns) for span in self._row_spans())
 
     def _row_spans(self) -> Iterator[slice]:
-        size = STRIP_BYTES if self.transposed else 2 * TILE_BYTES
+        size = STRIP_BYTES if self.transposed else self.strip or TILE_BYTES
         return spans(slice(0, self.rows), size // (self.columns * self.dtype.itemsize))
 
 
@@ -86,8 +82,8 @@ def _empty(rows: slice, columns: slice, dtype: DType) -> Array:
 def _tiles(weight: Weight, rows: slice, columns: slice) -> Iterator[tuple[slice, Array]]:
     """A region in pieces of whole rows, each with its place in the region."""
     step = TILE_BYTES // (_length(columns) * weight.dtype.itemsize)
-    mapped = STRIP_BYTES // 2 // (weight.columns * weight.dtype.itemsize)  # reading a piece maps its whole rows
-    for piece in spans(rows, max(min(step, mapped, 512), 64)):
+    whole = 4 * TILE_BYTES // (weight.columns * weight.dtype.itemsize)  # a file is read in whole rows
+    for piece in spans(rows, max(min(step, whole, 512), 64)):
         yield _shift(piece, -rows.start), weight.read(piece, columns)
 
 
@@ -125,7 +121,7 @@ def concatenate(parts: Sequence[Weight]) -> Weight:
         ]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    return Weight(first.name, (starts[-1], first.columns), first.dtype, read)
+    return Weight(first.name, (starts[-1], first.columns), first.dtype, read, strip=first.strip)
 
 
 def transpose(weight: Weight) -> Weight:

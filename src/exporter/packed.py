@@ -3,17 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
-from mobius.components.dtypes import Array, DType, bits
+from mobius.components.dtypes import Array, DType, bits, convert
 from mobius.components.errors import MobiusError, Problem
 from mobius.components.quantize import FP8_BLOCK, INT_BLOCK, Format, Quantized, pack_nibbles
-from mobius.components.tensors import Weight, cast
+from mobius.components.tensors import TILE_BYTES, Weight, cast, spans
 
 _AGAIN = "Download the checkpoint again, or quantize the model again."
 _WIDEN = "Pass --quantize none, which widens the weights."
 _F16_MAX = 65504
+_STRIP_BYTES = 8 << 20  # of AWQ and GPTQ codes, each strip of which takes a pass over the whole source
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,7 @@ class Packed:
     def _widen(self, rows: slice, columns: slice) -> Array:
         scales, zeros = self._steps(rows, self._groups(columns))
         codes = self._codes(rows, columns)
-        if self.kind == "fp8":
-            levels = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)
-            values: Array = levels.take(bits(codes), mode="wrap")  # faster than a cast
-        else:
-            values = np.subtract(codes, zeros, dtype=np.float32)
+        values = convert(codes, DType.F32.numpy) if self.kind == "fp8" else np.subtract(codes, zeros, dtype=np.float32)
         with np.errstate(over="ignore"):  # the graph's cast reports it
             return np.multiply(values, scales, out=values)
 
@@ -78,9 +77,10 @@ class Packed:
 
         narrow = _in_nibbles if form.bits == 4 else lambda weight: weight
         codes = narrow(replace(self.codes, dtype=DType.F8 if fp8 else DType.U8, read=self._codes, transposed=False))
+        codes = unpack(self.words, 8, codes.columns) if self.words else codes
         return Quantized(
             form,
-            unpack(self.words, 8, codes.columns) if self.words else codes,
+            replace(codes, strip=_STRIP_BYTES if (self.words or self.codes).transposed else 0),
             part(self.scales, len(groups), DType.F32, scales),
             narrow(part(self.zeros, len(groups), DType.U8, zeros)) if self.zeros and form.asymmetric else None,
         )
@@ -106,8 +106,10 @@ class Packed:
         region = slice(int(bands[0]), int(bands[-1]) + 1), slice(first, int(groups.max()) + 1)
 
         def spread(grid: Array) -> Array:
-            values: Array = grid[bands - bands[0]].take(groups - first, axis=1)
-            return values
+            tall: Array = grid[bands - bands[0]]
+            if (np.diff(groups) >= 0).all():  # four times as fast
+                return tall.repeat(np.bincount(groups - first), axis=1)
+            return tall.take(groups - first, axis=1, mode="wrap")
 
         scales = spread(cast(self.scales, DType.F32).read(*region))
         if self.zeros and not self.symmetric:
@@ -128,12 +130,15 @@ def unpack(words: Weight, size: int, count: int, order: tuple[int, ...] = (), ad
     def read(rows: slice, columns: slice) -> Array:
         start = columns.start // each
         found = words.read(rows, slice(start, -(-columns.stop // each)))
-        fields = (bits(found) + np.uint32(add) if add else found).view(np.uint8)
+        found = bits(found) + np.uint32(add) if add else bits(found)
+        if order:
+            found = reduce(
+                or_, ((found >> size * old & (1 << size) - 1) << size * new for new, old in enumerate(order))
+            )
+        fields = found.view(np.uint8)
         if size == 4:
             pairs = fields.astype("<u2")
             fields = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
-        if order:
-            fields = fields.reshape(-1, each)[:, order].reshape(fields.shape)
         return fields[:, columns.start - start * each : columns.stop - start * each]
 
     return Weight(words.name, (words.rows, count), DType.U8, read)
@@ -142,9 +147,12 @@ def unpack(words: Weight, size: int, count: int, order: tuple[int, ...] = (), ad
 def _in_nibbles(codes: Weight) -> Weight:
     """A row of odd length is padded."""
 
-    def read(rows: slice, columns: slice) -> Array:
+    def piece(rows: slice, columns: slice) -> Array:
         found = codes.read(rows, slice(2 * columns.start, min(2 * columns.stop, codes.columns)))
         return pack_nibbles(np.pad(found, ((0, 0), (0, found.shape[1] % 2))))
+
+    def read(rows: slice, columns: slice) -> Array:
+        return np.hstack([piece(rows, span) for span in spans(columns, TILE_BYTES // 2 // (rows.stop - rows.start))])
 
     return replace(codes, shape=(codes.rows, -(-codes.columns // 2)), read=read)
 

@@ -1,7 +1,6 @@
 """One safetensors file: its header, and lazy reads of its tensors."""
 
 import math
-import mmap
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -61,16 +60,15 @@ class Shard:
             state = "truncated" if size < start + end else "damaged"
             raise Refused(Problem(f"{self.name} is {state}: it has {size:,} bytes instead of {start + end:,}.", _AGAIN))
 
-    def read(self, start: int, shape: tuple[int, int], dtype: np.dtype[Any], columns: slice) -> Array:
-        """Some columns of the matrix at `start`. A mapping touches only the pages that hold them."""
-        lead = start % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb", buffering=0) as file:
+    def read(self, start: int, shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
+        """The matrix at `start`. Copying it from the page cache takes less time than mapping it would."""
+        values = np.empty(shape, dtype)
+        with self.path.open("rb") as file:
             self._check(file)
-            size = lead + math.prod(shape) * dtype.itemsize
-            window = mmap.mmap(file.fileno(), size, offset=start - lead, access=mmap.ACCESS_READ)
-            values = bits(np.ndarray(shape, dtype, window, lead))[:, columns].copy()
-            self._check(file)  # after the copy, since the mapping shows any later write
-        return values.view(dtype)
+            file.seek(start)
+            file.readinto(bits(values).data)
+            self._check(file)  # a short read, too, means that the file has changed
+        return values
 
     def _check(self, file: IO[bytes]) -> None:
         stamp = _stamp(os.fstat(file.fileno()))
@@ -100,7 +98,7 @@ class Entry:
     def _read(self, rows: slice, columns: slice) -> Array:
         dtype, width = _READABLE[self.dtype].numpy, self.shape[-1] if self.shape else 1
         start = self.offset + rows.start * width * dtype.itemsize
-        return self.shard.read(start, (rows.stop - rows.start, width), dtype, columns)
+        return self.shard.read(start, (rows.stop - rows.start, width), dtype)[:, columns]
 
 
 def is_plain(name: str) -> bool:

@@ -1,5 +1,9 @@
 """The commands, one to a module. Each parses its options, imports what it needs, calls one function and prints."""
 
+import atexit
+import gc
+import os
+
 import click
 
 from mobius.exporter.cli import bench, export, run, serve, verify
@@ -12,5 +16,11 @@ from mobius.exporter.cli.common import Commands
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="mobius-export")
-def main() -> None:
+@click.pass_context
+def main(ctx: click.Context) -> None:
     """Export Hugging Face checkpoints to ONNX packages that ONNX Runtime GenAI serves."""
+    if ctx.invoked_subcommand == "export":
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the writer has threads of its own
+        # Modules, the tokenizer and the graph are many objects and no garbage, during the export or at its end.
+        gc.set_threshold(500_000)
+        atexit.register(gc.freeze)
