@@ -15,6 +15,7 @@ from traces import SEQUENCES, load_reference, regrets
 
 import mobius
 from mobius.exporter import genai_config
+from mobius.exporter.runtime import pool
 from mobius.exporter.runtime.engine import Engine, Sampling
 from mobius.exporter.runtime.lowering import lower_package
 from mobius.exporter.runtime.session import Session, shuffled_pages
@@ -64,7 +65,8 @@ def head_logits(checkpoint, dtype, tokens, hidden):
     head.load_state_dict({k[4:]: x for k, x in load_file(checkpoint / SINGLE).items() if k.startswith("mtp.")})
     x = [head.pre_fc_norm_embedding(model.model.embed_tokens(tokens)), head.pre_fc_norm_hidden(hidden.to(model.dtype))]
     x = head.fc(torch.cat(x, -1))[None]
-    x = head.layers[0](x, model.model.rotary_emb(x, torch.arange(len(tokens))[None]))
+    rotary, positions = model.model.rotary_emb, torch.arange(len(tokens))[None]
+    x = head.layers[0](x, rotary(x, positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions))
     return model.lm_head(head.norm(x))[0].float()
 
 
@@ -143,11 +145,22 @@ def test_the_heads_pools_leave_room_for_a_whole_context(model, out, kv_cache, mo
     assert Engine(out).max_length == 8 * 1024
 
 
-@pytest.mark.parametrize(("name", "batch"), [("qwen3.5-0.8b", 64), ("qwen3.5-27b", 8)])
+@pytest.mark.parametrize(("name", "batch"), [("qwen3.5-0.8b", 16), ("qwen3.5-27b", 8)])
 def test_the_default_batch_leaves_room_for_the_states(name, batch, tmp_path, out):
     source = hollow_checkpoint(tmp_path / "in", GEOMETRIES[name])
-    assert mobius.export(source, out, dry_run=True, **PAGED).max_batch_size == batch
-    assert mobius.export(source, out, dry_run=True, max_batch_size=48, **PAGED).max_batch_size == 48
+    assert f" for {batch} requests" in str(mobius.export(source, out, dry_run=True, **PAGED).notes)
+    assert " for 48 requests" in str(mobius.export(source, out, dry_run=True, max_batch_size=48, **PAGED).notes)
+    assert "--gpu-memory cannot" in refusal(source, out, gpu_memory="80GB", **PAGED)
+
+
+def test_the_head_drafts_up_to_the_end_of_the_context(predictable, out):
+    """The RoPE tables have no row past it, and on CUDA nothing would say so."""
+    mobius.export(predictable, out, ep="cpu", context_length=40, **PAGED)
+    for engine in (Engine(out), pool.load(out, True)[0]):
+        prompts = [SEQUENCES[0][:length].tolist() for length in range(30, 40)]
+        lengths = [len(x + y) for x, y in zip(prompts, engine.generate(prompts, Sampling(20)), strict=True)]
+        assert max(lengths) == np.median(lengths) == 40  # a reply may also end by itself
+        assert engine.speculative_stats()["draft_tokens_accepted"]
 
 
 def test_the_head_stores_no_second_embedding(tmp_path, out):

@@ -38,9 +38,12 @@ def check_error(checkpoint, dtype, package):
 
     A rounding can send a token to another expert. In bf16 that happens to dozens, on both sides of the comparison. In
     f16 it happens to none or one, by luck, and that one outweighs all other errors: so there no routing is a near tie.
+    A recurrent state holds only the last few tokens, so with experts in bf16 it is luck too, and is left to f16.
     """
     sequences, exact, rounded = references(checkpoint, dtype, firm=dtype == "f16")
     trace, theirs = graph_trace(package, sequences), errors(rounded, exact)
+    if dtype == "bf16" and "num_experts" in (checkpoint / "config.json").read_text():
+        trace = {part: x for part, x in trace.items() if part not in ("convolutions", "memories")}
     ratios = {part: round(error / theirs[part], 3) for part, error in errors(trace, exact).items()}
     print("error over transformers' own:", ratios)
     assert max(ratios.values()) <= 1.25, ratios
@@ -91,7 +94,11 @@ def test_one_layer_at_a_true_geometry(name, dtype, tmp_path):
     """Kernels dispatch differently here than at toy sizes."""
     one_layer = {"num_hidden_layers": 1, "vocab_size": 320, "first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]}
     if "3.5" in name:
-        one_layer |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+        one_layer |= {
+            "num_hidden_layers": 2,
+            "layer_types": ["linear_attention", "full_attention"],
+            "mlp_layer_types": None,
+        }
     with torch.device("cuda"):
         checkpoint = make_checkpoint(tmp_path / "checkpoint", **GEOMETRIES[name] | one_layer)
     for kind, features in (("paged", PAGED), ("dynamic", [])):

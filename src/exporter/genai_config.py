@@ -25,10 +25,14 @@ def genai_config(
     cuda = {
         "provider_options": [{"cuda": {"enable_cuda_graph": str(int(target.paged))}}],
         "session.use_device_allocator_for_initializers": "1",  # the arena would round the weights up too
+        "ep.cuda.enable_gemm_auto_tune": "1",  # small products then time other kernels against cuBLAS
     }
+    if target.paged:  # checking the Engine's own block tables would take three more kernels in every layer
+        cuda["session.paged_attention.skip_input_sanitizer"] = "1"
     if target.quantize:
         # The fast integer kernels are off by default, and take no bias, which this fusion would hand them.
         cuda |= {"ep.cuda.fpa_intb_gemm": "1", "optimization.disable_specified_optimizers": "MatMulNBitsFusion"}
+        cuda["ep.cuda.fpa_intb_profile_m"] = "1"  # larger steps are tuned when they first come, not while loading
     result: dict[str, Any] = {
         "model": {
             "type": "decoder",

@@ -23,7 +23,7 @@ CONTEXT_BYTES = 800 * MIB  # CUDA, cuBLAS and cuDNN
 CAPTURE_BYTES_PER_LAYER = 4 * MIB  # of all 64 captured graphs
 SAMPLER_BYTES = 36  # for each token of the vocabulary
 STATE_COPIES = 5  # of a recurrent state, for each slot of the batch: two in use, two staged, one in the prefix cache
-STATE_BUDGET = 8 * GIB
+STATE_BUDGET = 2 * GIB
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Fit:
 
 
 def default_batch(target: Target, config: DecoderConfig) -> int:
-    """The target's, halved until the recurrent states fit their budget. The Engine allocates them all at the start."""
+    """The target's, halved down to 8 while the recurrent states, which every slot reserves, pass their budget."""
     batch = target.max_batch_size
-    while batch > 1 and batch * STATE_COPIES * config.state_bytes(target.dtype) > STATE_BUDGET:
+    while batch > 8 and batch * STATE_COPIES * config.state_bytes(target.dtype) > STATE_BUDGET:
         batch //= 2
     return batch
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mobius.components.rope import LongRope
 from mobius.exporter import manifest
-from mobius.exporter.memory import Fit
+from mobius.exporter.memory import STATE_COPIES, Fit
 from mobius.exporter.options import BLOCK_SIZE
 from mobius.exporter.plan import Package, Plan
 from mobius.exporter.source import SINGLE
@@ -33,8 +33,6 @@ class Summary:
     context_length: int
     size_bytes: int
     cache_bytes_per_token: int
-    state_bytes_per_request: int
-    max_batch_size: int | None
     gpu_memory: Fit | None
     files: tuple[str, ...]
     notes: tuple[str, ...]
@@ -58,8 +56,6 @@ def summarize(plan: Plan, package: Package, out: Path, written: int | None) -> S
         context_length=target.context_length,
         size_bytes=written or package.size,
         cache_bytes_per_token=package.cache.bytes_per_token,
-        state_bytes_per_request=plan.config.state_bytes(target.dtype),
-        max_batch_size=target.max_batch_size if target.paged else None,
         gpu_memory=package.memory,
         files=tuple(json.loads(package.files[manifest.FILE])["files"]),
         notes=(*_notes(plan, package), *plan.tokenizer.notes, *plan.generation.notes),
@@ -75,6 +71,9 @@ def _notes(plan: Plan, package: Package) -> Iterator[str]:
         yield "The checkpoint's next-token-prediction layers are left out. They only draft; the output is the same."
     if package.draft_head:
         yield "The Engine drafts with the MTP head, and then has no prefix cache. For long shared prompts: --no-mtp."
+    if target.paged and (state := STATE_COPIES * config.state_bytes(target.dtype)):
+        batch = target.max_batch_size
+        yield f"Recurrent states take {batch * state / 1e6:,.0f} MB for {batch} requests at once; see --max-batch-size."
     if SINGLE not in checkpoint.shards and plan.source.has(SINGLE):
         yield f"The weights are the shards that the index lists. {SINGLE}, which transformers prefers, was not read."
     if values.get("auto_map"):

@@ -54,7 +54,6 @@ def _describe(summary: Summary, out: str) -> str:
         f"{'Would export' if summary.dry_run else 'Exported'} {summary.model} ({summary.model_type}): {kind}",
         f"  Package  {summary.out} ({summary.size_bytes / 1e6:,.1f} MB)",
         f"  Cache    {summary.cache_bytes_per_token:,} bytes per token; context {summary.context_length:,} tokens",
-        *(_describe_state(summary) if summary.state_bytes_per_request else []),
         *(_describe_fit(summary.gpu_memory) if summary.gpu_memory else []),
         *(f"  Note     {note}" for note in summary.notes),
         "  Next     " + ("run this without --dry-run" if summary.dry_run else f'mobius run {argument} "Hello"'),
@@ -62,11 +61,6 @@ def _describe(summary: Summary, out: str) -> str:
     if summary.ep == "cuda" and not summary.dry_run:
         lines.append(f"           mobius verify {argument}    (on the GPU that will serve it)")
     return "\n".join(lines)
-
-
-def _describe_state(summary: Summary) -> list[str]:
-    batch = f"; {summary.max_batch_size} requests at once" if summary.max_batch_size else ""
-    return [f"  State    {summary.state_bytes_per_request / 1e6:,.1f} MB per request{batch}"]
 
 
 def _describe_fit(fit: Fit) -> list[str]:
