@@ -1,6 +1,6 @@
 """Tokens per second with drafts and without, on real prompts; and what a step with drafts costs.
 
-    python benchmarks/drafts.py PACKAGE
+    python benchmarks/drafts.py PACKAGE [--draft SMALLER_PACKAGE]
 
 The two take turns on the same prompts, with prefill included and the prefix cache off. A package with random weights
 repeats itself, so pass --rounds 0 for it, which prints only the step times.
@@ -16,6 +16,7 @@ from pathlib import Path
 from mobius.exporter.cli.common import table
 from mobius.exporter.runtime import pool
 from mobius.exporter.runtime.bench import encode_prompts, time_prompts
+from mobius.exporter.runtime.draft_model import LENGTH
 from mobius.exporter.runtime.drafts import HeadEngine
 from mobius.exporter.runtime.engine import Engine, Sampling, paged_settings, read_config, uses_cuda
 from mobius.exporter.server import warmup
@@ -78,12 +79,12 @@ SAMPLED = replace(GREEDY, temperature=0.7, top_k=20, top_p=0.95)
 WORK = {"reuse": (REUSE, GREEDY), "chat": (CHAT, GREEDY), "chat, sampled": (CHAT[:4], SAMPLED)}
 
 
-def engines(package, batch):
+def engines(package, batch, draft):
     """One that drafts, warmed up as a server is, and one that does not. Where they can, both use one GenAI Engine."""
     blocks = batch * 1024 // paged_settings(read_config(package)).get("block_size", 256)
     settings = {"prefix_caching": False, "num_blocks": blocks + 8, "max_batch_size": batch}
     overlay = {"engine": {"dynamic_batching": settings}}
-    drafting, room = pool.load(package, True, overlay)
+    drafting, room = pool.load(package, draft, overlay)
     if isinstance(drafting, HeadEngine):
         both = drafting, pool.load(package, False, overlay)[0]
     else:
@@ -120,6 +121,36 @@ def step_table(engine, prompt):
     return table(rows)
 
 
+def break_even(drafter, engine, prompt):
+    """Times whole rounds, each of which takes the small model's drafts back. Acceptance is per drafted token."""
+    plain, times = step_ms(engine, prompt, 1, 0, GREEDY), []
+    request = engine.submit(prompt, replace(GREEDY, max_generated_tokens=256, min_generated_tokens=1))
+    while not (events := engine.step()):
+        pass
+    tokens = [*prompt, events[0].token]
+    while len(times) < 40 and not events[-1].finish:
+        start = time.perf_counter()
+        drafts = drafter.guess(tokens, LENGTH)
+        guessed = time.perf_counter()
+        engine.propose(request, [int(drafts[0] == 0), *drafts[1:]])
+        events = engine.step()
+        tokens += [event.token for event in events]
+        times.append((1000 * (guessed - start), 1000 * (time.perf_counter() - start)))
+    engine.close(request)
+    small, whole = map(statistics.median, zip(*times[len(times) // 4 :], strict=True))
+
+    def speedup(rate):
+        """After a round that is all right, the small model has one more token to read."""
+        return sum(rate**i for i in range(LENGTH + 1)) * plain / (whole + rate**LENGTH * small / LENGTH)
+
+    even = next((f"at {percent}% acceptance" for percent in range(101) if speedup(percent / 100) >= 1), "never")
+    gains = ", ".join(f"{speedup(rate):.2f}x at {rate:.0%}" for rate in (0.6, 0.7, 0.8))
+    return (
+        f"\nA round of {LENGTH} drafts takes {whole:.2f} ms, {small:.2f} of them in the small model; "
+        f"a plain step takes {plain:.2f}.\nIt breaks even {even}, and gives {gains}."
+    )
+
+
 def compare(drafting, plain, prompts, batch, sampling, rounds):
     """Each group of prompts gets the median of its rounds, so that one stall does not count."""
     groups = [prompts[first : first + batch] for first in range(0, len(prompts), batch)]
@@ -149,11 +180,14 @@ def compare(drafting, plain, prompts, batch, sampling, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("package", type=Path)
+    parser.add_argument("--draft", type=Path, help="a smaller, dynamic package")
     parser.add_argument("--rounds", type=int, default=3, help="default: 3")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 4, 64], help="default: 1 4 64")
     args = parser.parse_args()
-    (drafting, plain), shapes = engines(args.package, max(4, *args.batches))
+    (drafting, plain), shapes = engines(args.package, max(4, *args.batches), args.draft or True)
     print(step_table(plain, encode_prompts(args.package, REUSE)[0]), flush=True)
+    if args.draft:
+        print(break_even(drafting.drafter, plain, encode_prompts(args.package, REUSE)[0]), flush=True)
     if not args.rounds:
         return
     for engine in (drafting, plain) if isinstance(drafting, HeadEngine) else [drafting]:

@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from mobius.components.errors import Problem, Refused
-from mobius.exporter.cli.common import PACKAGE, json_option, no_draft_option, table
+from mobius.exporter.cli.common import PACKAGE, draft_option, drafting, json_option, no_draft_option, table
 
 if TYPE_CHECKING:
     from mobius.exporter.runtime.bench import Report
@@ -37,6 +37,7 @@ def counts(text: str) -> list[int]:
     "--new-tokens", type=click.IntRange(min=2), default=64, help="Length of a reply; with --prompts, the most."
 )
 @click.option("--repeats", type=click.IntRange(min=1), default=1, help="Warm runs, of which the median is shown.")
+@draft_option
 @no_draft_option
 @json_option
 def bench(
@@ -46,6 +47,7 @@ def bench(
     prompts: Path | None,
     new_tokens: int,
     repeats: int,
+    draft: Path | None,
     no_draft: bool,
     as_json: bool,
 ) -> None:
@@ -56,7 +58,7 @@ def bench(
         raise Refused(Problem("--prompt-tokens is the length of random prompts.", "Leave it out with --prompts."))
     lengths = [None] if prompts else prompt_tokens
     loads = [Load(count, length, new_tokens) for count in concurrency for length in lengths]
-    reports = bench(packages, loads, repeats, not no_draft, read_prompts(prompts) if prompts else ())
+    reports = bench(packages, loads, repeats, drafting(draft, no_draft), read_prompts(prompts) if prompts else ())
     click.echo(json.dumps([asdict(report) for report in reports], indent=2) if as_json else describe(reports))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from mobius.components.errors import MobiusError
+from mobius.components.errors import MobiusError, Problem, Refused
 
 PACKAGE = click.Path(path_type=Path)
 
@@ -36,6 +36,13 @@ json_option = click.option(
 )
 
 no_draft_option = click.option("--no-draft", is_flag=True, help="Decode one token a step: no prompt lookup, no MTP.")
+draft_option = click.option("--draft", type=PACKAGE, metavar="OUT2", help="A smaller, dynamic package to draft with.")
+
+
+def drafting(draft: Path | None, no_draft: bool) -> bool | Path:
+    if draft and no_draft:
+        raise Refused(Problem("--draft and --no-draft contradict each other.", "Pass one of them."))
+    return draft or not no_draft
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

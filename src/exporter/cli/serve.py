@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from mobius.components.errors import MobiusError, Problem
-from mobius.exporter.cli.common import PACKAGE, no_draft_option
+from mobius.exporter.cli.common import PACKAGE, draft_option, drafting, no_draft_option
 
 
 @click.command()
@@ -14,9 +14,17 @@ from mobius.exporter.cli.common import PACKAGE, no_draft_option
 @click.option("--api-key", envvar="MOBIUS_API_KEY", show_envvar=True, metavar="K", help="What clients must send.")
 @click.option("--name", metavar="NAME", help="The model's name in the API.  [default: the folder's]")
 @click.option("--max-queue", type=click.IntRange(min=0), default=512, metavar="N", help="Requests beyond a full batch.")
+@draft_option
 @no_draft_option
 def serve(
-    out: Path, host: str, port: int, api_key: str | None, name: str | None, max_queue: int, no_draft: bool
+    out: Path,
+    host: str,
+    port: int,
+    api_key: str | None,
+    name: str | None,
+    max_queue: int,
+    draft: Path | None,
+    no_draft: bool,
 ) -> None:
     """Serve the package OUT over OpenAI's HTTP API."""
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
@@ -24,4 +32,4 @@ def serve(
         raise MobiusError(Problem("The HTTP server's libraries are not installed.", fix))
     from mobius.exporter.server import main
 
-    main.serve(out, host, port, api_key, name, max_queue, not no_draft)
+    main.serve(out, host, port, api_key, name, max_queue, drafting(draft, no_draft))

@@ -68,7 +68,7 @@ def read_prompts(file: Path) -> list[str]:
 
 
 def bench(
-    packages: Sequence[Path], loads: Sequence[Load], repeats: int, draft: bool = False, texts: Sequence[str] = ()
+    packages: Sequence[Path], loads: Sequence[Load], repeats: int, draft: bool | Path = False, texts: Sequence[str] = ()
 ) -> list[Report]:
     for package in packages:
         read_config(package)  # a wrong path is refused before any time is spent
@@ -96,7 +96,7 @@ def _end_with_parent() -> None:
 
 
 def measure(
-    package: Path, loads: Sequence[Load], repeats: int, draft: bool = False, texts: Sequence[str] = ()
+    package: Path, loads: Sequence[Load], repeats: int, draft: bool | Path = False, texts: Sequence[str] = ()
 ) -> Report:
     cuda = uses_cuda(read_config(package))
     idle = gpu_memory() if cuda else 0

@@ -14,7 +14,7 @@ from mobius.exporter.runtime.engine import Sampling
 from mobius.exporter.runtime.text import Message, Text
 
 
-def chat(package: Path, prompt: str | None, max_tokens: int, temperature: float | None, draft: bool) -> None:
+def chat(package: Path, prompt: str | None, max_tokens: int, temperature: float | None, draft: bool | Path) -> None:
     """A model with no chat template continues each prompt as plain text."""
     engine, text = start(package, draft), Text(package)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -13,18 +13,22 @@ MAX_BATCH = 4  # in a larger one, the requests with no guess lose more than the 
 MAX_TOP_K = 256  # checking a sampled draft sorts this many logits for each of its tokens
 
 
-def start(package: Path, draft: bool, overlay: dict[str, Any] | None = None) -> Engine:
-    """An Engine that drafts in the way that suits the package, or one that does not draft at all."""
+def start(package: Path, draft: bool | Path, overlay: dict[str, Any] | None = None) -> Engine:
+    """An Engine that drafts in the way that suits the package, with the smaller package `draft`, or not at all."""
     config, overlay = read_config(package), overlay or {}
-    if not (batching := paged_settings(config)):
+    if not (batching := paged_settings(config) or {}) and isinstance(draft, bool):
         return open_engine(package, overlay)  # only a paged cache can take drafts back
     if "mtp" in config["model"] and config["model"]["mtp"].get("enabled", True):
-        if draft:
+        if draft is True:
             return HeadEngine(package, overlay)
         # That brings the prefix cache back, which takes a recurrent state only from a step that ends with a block.
         chunk = config.get("search", {}).get("chunk_size") or max(512, batching.get("block_size", 0))
         model = {**overlay.get("model", {}), "mtp": {"enabled": False}}
         overlay = {"search": {"chunk_size": chunk}, **overlay, "model": model}
+    if isinstance(draft, Path):
+        from mobius.exporter.runtime.draft_model import ModelEngine  # which builds on this module
+
+        return ModelEngine(package, overlay, draft)
     return (LookupEngine if draft else Engine)(package, overlay)
 
 

@@ -19,7 +19,7 @@ class Pool:
         return -(-(tokens - 1) // self.block_size)
 
 
-def load(package: Path, draft: bool = False, overlay: dict[str, Any] | None = None) -> tuple[Engine, Pool]:
+def load(package: Path, draft: bool | Path = False, overlay: dict[str, Any] | None = None) -> tuple[Engine, Pool]:
     """`overlay` is for a paged package's `engine` section."""
     config = read_config(package)
     batching = paged_settings(config)

@@ -29,7 +29,7 @@ BODY_SECONDS = 60
 
 
 def create_app(
-    package: Path, api_key: str | None = None, name: str | None = None, max_queue: int = 512, draft: bool = True
+    package: Path, api_key: str | None = None, name: str | None = None, max_queue: int = 512, draft: bool | Path = True
 ) -> FastAPI:
     """The app's lifespan starts and stops the Engine. `app.state.link.healthy` is what /health reports."""
     name = name or Path(os.path.normpath(package.absolute())).name  # a link's own name, not its target's

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mobius.components.errors import MobiusError, Problem
+from mobius.components.errors import MobiusError, Problem, Refused
 from mobius.exporter.runtime.engine import Sampling
 from mobius.exporter.server.errors import ApiError
 
@@ -45,19 +45,19 @@ class Ticket:
 
 
 class Link:
-    def __init__(self, package: Path, max_queue: int, draft: bool) -> None:
+    def __init__(self, package: Path, max_queue: int, draft: bool | Path) -> None:
         self.healthy = False
         self.limits: dict[str, int] = {}  # max_length, and the fields of Pool
         self.load: dict[str, int] = {}
         self.drafted = 0
         self.tickets: dict[int, Ticket] = {}
         self._package, self._max_queue, self._ids = package, max_queue, itertools.count()
-        self._draft = draft
+        self._draft = json.dumps(draft, default=str)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Start the Engine, and wait until it is warm."""
-        command = (sys.executable, "-P", "-m", f"{__package__}.worker", self._package, json.dumps(self._draft))
+        command = (sys.executable, "-P", "-m", f"{__package__}.worker", self._package, self._draft)
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, limit=1 << 26)
         assert process.stdin and process.stdout
@@ -101,7 +101,7 @@ class Link:
         line = await self._stdout.readline()
         message = json.loads(line) if line.endswith(b"\n") else {"failure": asdict(CRASH)}
         if "failure" in message:
-            raise MobiusError(Problem(**message["failure"]))
+            raise (Refused if message.get("refused") else MobiusError)(Problem(**message["failure"]))
         return message
 
     async def _deliver(self) -> None:

@@ -18,7 +18,7 @@ DRAIN_SECONDS = 600
 
 
 def serve(
-    package: Path, host: str, port: int, api_key: str | None, name: str | None, max_queue: int, draft: bool
+    package: Path, host: str, port: int, api_key: str | None, name: str | None, max_queue: int, draft: bool | Path
 ) -> None:
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise Refused(Problem("The API key cannot be sent in a header.", "Use printable ASCII, with no spaces."))

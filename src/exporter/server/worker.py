@@ -13,14 +13,14 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TextIO
 
-from mobius.components.errors import MobiusError, Problem
+from mobius.components.errors import MobiusError, Problem, Refused
 from mobius.exporter.runtime.engine import Sampling, uses_cuda
 from mobius.exporter.runtime.pool import load
 from mobius.exporter.server import warmup
 from mobius.exporter.server.scheduler import Job, Scheduler
 
 
-def main(package: Path, draft: bool) -> None:
+def main(package: Path, draft: bool | Path) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)  # these may reach the whole process group while the server drains
     out = os.fdopen(os.dup(1), "w", buffering=1)
@@ -30,7 +30,7 @@ def main(package: Path, draft: bool) -> None:
     try:
         _work(package, draft, inbox, out)
     except MobiusError as error:
-        out.write(json.dumps({"failure": asdict(error.problems[0])}) + "\n")
+        out.write(json.dumps({"failure": asdict(error.problems[0]), "refused": isinstance(error, Refused)}) + "\n")
     except Exception as error:  # its message could quote a prompt
         problem = Problem(f"The Engine raised {type(error).__name__}.", "Check the runtime's messages above.")
         out.write(json.dumps({"failure": asdict(problem)}) + "\n")
@@ -46,7 +46,7 @@ def _listen(inbox: SimpleQueue[Any]) -> None:
         os._exit(0)  # the server has gone
 
 
-def _work(package: Path, draft: bool, inbox: SimpleQueue[Any], out: TextIO) -> None:
+def _work(package: Path, draft: bool | Path, inbox: SimpleQueue[Any], out: TextIO) -> None:
     engine, pool = load(package, draft)
     cuda = uses_cuda(engine.config) and "engine" in engine.config
     warmup.warm_up(engine, warmup.shapes(pool, engine.max_length) if cuda else [])
@@ -66,4 +66,5 @@ def _work(package: Path, draft: bool, inbox: SimpleQueue[Any], out: TextIO) -> N
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), json.loads(sys.argv[2]))
+    wanted = json.loads(sys.argv[2])
+    main(Path(sys.argv[1]), Path(wanted) if isinstance(wanted, str) else wanted)
