@@ -1,0 +1,98 @@
+"""How long mobius takes to export and to start, beside GenAI's model builder and `cp`. Needs the test extra, no GPU.
+
+    python benchmarks/export_speed.py qwen3-0.6b /dev/shm/work [--tokenizer FOLDER] [--runs 3] [--peer-runs 3]
+
+The folder needs room for twice the checkpoint, and for 10 GB. What is made in it is removed.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+from against_builder import BUILDER, EXPORTS, PAGED
+
+MOBIUS = [sys.executable, "-c", "from mobius.exporter.cli import main; main()"]
+
+
+def export(checkpoint, *options):
+    return [*MOBIUS, "export", checkpoint, "{out}", "--features", "paged-attention", *options]
+
+
+PAIRS = {
+    "bf16": (export("checkpoint"), [*BUILDER, "-p", "bf16", *PAGED]),
+    "f16": (EXPORTS["mobius"], EXPORTS["builder-default"]),
+    "int4": (EXPORTS["mobius-int4"], EXPORTS["builder-int4-tuned"]),
+}
+
+
+def make_checkpoints(geometry, tokenizer):
+    """In a process of its own, because a command's peak memory starts at its parent's."""
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+    from published import hollow_checkpoint
+    from random_models import GEOMETRIES, sizes, write_random_checkpoint
+    from transformers import AutoTokenizer
+
+    for folder in (
+        write_random_checkpoint(Path("checkpoint"), GEOMETRIES[geometry]),
+        hollow_checkpoint(Path("72b"), sizes("qwen2", 80, 8192, 29568, 64, 8, 152064, 32768, rope_theta=1e6)),
+        hollow_checkpoint(Path("deep"), GEOMETRIES["qwen3-0.6b"] | {"num_hidden_layers": 280}),
+    ):
+        if tokenizer:
+            (folder / "chat_template.jinja").unlink()
+            AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+
+
+def measure(name, command, runs, code=0):
+    """Prints a row, and returns the median of the seconds."""
+    results = []
+    for _ in range(runs):
+        with Path("log").open("w") as log:
+            start = time.perf_counter()
+            process = subprocess.Popen([part.format(out="out") for part in command], stdout=log, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+            results.append((time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6))
+        if os.waitstatus_to_exitcode(status) != code:
+            sys.exit(f"{name} exited with {os.waitstatus_to_exitcode(status)}:\n{Path('log').read_text()[-2000:]}")
+        shutil.rmtree("out", ignore_errors=True)
+    seconds, cpu, peak = map(median, zip(*results, strict=True))
+    print(f"{name:48}{seconds:7.2f} s{cpu:8.2f} s of CPU{peak:8,.0f} MB", flush=True)
+    return seconds
+
+
+def main(runs, peer_runs):
+    measure("--help", [*MOBIUS, "--help"], runs)
+    measure("A refusal from the config", export("checkpoint", "--dtype", "f32"), runs, code=2)
+    measure("A dry run of Qwen2.5-72B", export("72b", "--dry-run"), runs)
+    start_up = measure("Start-up: a dry run", export("checkpoint", "--dry-run"), runs)
+    copy = measure("cp", ["cp", "-r", "checkpoint", "{out}"], runs)
+    for name, (ours, peer) in PAIRS.items():
+        seconds = measure(f"mobius, {name}", ours, runs)
+        print(f"  past start-up, {(seconds - start_up) / copy:.2f} times as long as cp")
+        if peer_runs:
+            print(f"  {measure(f'Builder, {name}', peer, peer_runs) / seconds:.1f} times as long as mobius")
+    shutil.rmtree("checkpoint")
+    for options in (["--dtype", "f16"], ["--dtype", "f16", "--quantize", "int4"]):
+        measure(f"Qwen3-0.6B, ten times the layers, zeros, {options[-1]}", export("deep", *options), 1)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("geometry", help="a name in random_models.GEOMETRIES")
+    parser.add_argument("folder", type=os.path.abspath)
+    parser.add_argument("--tokenizer", type=os.path.abspath, help="a real one, in place of one of 259 tokens")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--peer-runs", type=int, default=3, help="0 leaves the builder out")
+    given = parser.parse_args()
+    Path(given.folder).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=given.folder) as work:
+        os.chdir(work)
+        with ProcessPoolExecutor(1) as child:
+            child.submit(make_checkpoints, given.geometry, given.tokenizer).result()
+        main(given.runs, given.peer_runs)
