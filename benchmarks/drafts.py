@@ -154,6 +154,7 @@ def break_even(drafter, engine, prompt):
 def compare(drafting, plain, prompts, batch, sampling, rounds):
     """Each group of prompts gets the median of its rounds, so that one stall does not count."""
     groups = [prompts[first : first + batch] for first in range(0, len(prompts), batch)]
+    rounds *= 4 if len(groups) == 1 else 1  # which is over in a moment
     timings, before = {drafting: [[] for _ in groups], plain: [[] for _ in groups]}, drafting.speculative_stats()
     for turn in range(rounds):
         for i, group in enumerate(groups):

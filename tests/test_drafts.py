@@ -95,14 +95,13 @@ def test_greedy_replies_are_the_same_whatever_the_drafts(case, package, name, tm
 
 
 def check_near_ties(source, folder, bound):
-    """The drafts are the reference's own continuation, so they stay right after a reply has parted at a near tie."""
-    model, known = load_reference(source), []
+    """The drafts are an undrafted Engine's continuation, so they stay right after a reply has parted at a near tie."""
+    model, plain, known = load_reference(source), drafts.start(folder, False, POOL), []
 
     def guess(prompt, reply):
         tokens = prompt + reply
         if not any(x[: len(tokens)] == tokens for x in known):
-            more = model.generate(torch.tensor([tokens]), max_new_tokens=COUNT, do_sample=False, pad_token_id=EOS)
-            known.append(more[0].tolist())
+            known.append(tokens + plain.generate([tokens], Sampling(COUNT))[0])
         return next(x for x in known if x[: len(tokens)] == tokens)[len(tokens) :]
 
     engine = drafts.start(folder, False, POOL)

@@ -51,7 +51,8 @@ class Options:
             runtime=self.runtime,
             context_length=self.context_length or default_length,
             block_size=self.block_size or BLOCK_SIZE,
-            max_batch_size=self.max_batch_size or (64 if cuda else 16),
+            max_batch_size=self.max_batch_size
+            or (16 if not cuda else 64 if self.gpu_memory else 128),  # slots cost memory
             yarn=self.yarn,
             gpu_memory=_bytes(self.gpu_memory),
             quantize=None if self.quantize == "none" else self.quantize or (STORED if prequantized else None),

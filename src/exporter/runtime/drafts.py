@@ -1,7 +1,7 @@
 """Speculative decoding: which requests get drafts, and when. The Engine checks them, so they change no reply."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ def start(package: Path, draft: bool | Path, overlay: dict[str, Any] | None = No
 
 def _settings(engine: Engine, sampling: Sampling) -> dict[str, Any]:
     """A request's own, over the package's. A greedy one has a top_k of 1."""
-    own = {name: value for name, value in asdict(sampling).items() if value is not None}
+    own = {name: value for name, value in vars(sampling).items() if value is not None}
     chosen = {"top_k": 50, **engine.config.get("search", {}), **own}
     sampled = ("temperature" in own or chosen.get("do_sample")) and chosen.get("temperature", 1) > 0
     return chosen if sampled else {**chosen, "top_k": 1}

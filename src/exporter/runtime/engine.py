@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,7 @@ class Sampling:
     json_schema: str | None = None  # the reply is JSON that fits it
 
 
-@dataclass(frozen=True)
-class Event:
+class Event(NamedTuple):
     request: Request  # None if the Engine undid the whole step, as it does when a grammar fails
     token: int | None
     finish: str | None  # "stop" or "length" on a request's last event, which also closes it
@@ -107,7 +106,7 @@ class Engine:
         limits.set_max_session_tokens(min(len(prompt) + sampling.max_generated_tokens, self.max_length))
         request = self._engine.create_request(options=limits)
         options = self._og.TurnOptions(request)
-        for name, value in asdict(sampling).items():
+        for name, value in vars(sampling).items():
             if value is not None and name != "json_schema":
                 getattr(options, f"set_{name}")(value)
         if sampling.top_k == 0:  # which means no limit, but makes GenAI sample from outside top_p
