@@ -1,5 +1,7 @@
 """Weights as small codes with one scale for each block of a row, computed lazily like any other transform."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +18,7 @@ _FP8_MAX = 448.0
 _WORK = 1 << 19  # values at a time: within the CPU's cache, yet the threads seldom wait for each other
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Format:
     kind: str  # int4, int8 or fp8
     block: int  # neighbours in a row that share a scale
@@ -27,7 +29,7 @@ class Format:
         return 4 if self.kind == "int4" else 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Quantized:
     """A matrix that equals `(codes - zeros) * scales`. Each part has a row for each of its rows.
 

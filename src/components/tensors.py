@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +18,12 @@ if TYPE_CHECKING:
     from mobius.components.quantize import Quantized
 
 TILE_BYTES = 1 << 20  # read at once, so that checks, casts and copies work in the CPU's cache
-STRIP_BYTES = 24 << 20  # of a transposed weight, each strip of which takes a pass over the whole source
+THREADS = min(os.cpu_count() or 1, 4)  # of the writer, each of which holds a strip
+STRIP_BYTES = (48 << 20) // THREADS  # of a transposed weight, each strip of which takes a pass over the whole source
 _TALL = 1 << 15  # rows of a source, past which those passes take longer than short scattered writes do
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Weight:
     """A tensor seen as a matrix: the last dimension is the columns, and all the others are the rows."""
 

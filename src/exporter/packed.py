@@ -1,9 +1,11 @@
 """A quantized checkpoint's matrix, whatever its packing: widened exactly, or repacked with the same codes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 
 import numpy as np
@@ -19,7 +21,7 @@ _F16_MAX = 65504
 _STRIP_BYTES = 8 << 20  # of AWQ and GPTQ codes, each strip of which takes a pass over the whole source
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Packed:
     """`(codes - zeros) * scales`, all seen as `[out, in]`. A scale and a zero point serve `height` by `width` codes."""
 
@@ -59,7 +61,7 @@ class Packed:
             form, fits = Format(self.kind, block, asymmetric=not self.symmetric), block >= 16
         if self.shuffled or not fits:
             return None
-        groups = np.arange(0, inputs, form.block) // self.width
+        groups = _block_groups(inputs, form.block, self.width)
 
         def scales(rows: slice, columns: slice) -> Array:
             if self.groups and not np.array_equal(self._groups(slice(0, inputs)), np.arange(inputs) // self.width):
@@ -118,6 +120,11 @@ class Packed:
             fix = "Correct sym, zero_point or checkpoint_format in the quantization settings."
             raise _fault(self.zeros, "holds zero points that are not symmetric, though the config says so", fix)
         return scales, self._middle
+
+
+@cache  # thousands of experts have one shape
+def _block_groups(inputs: int, block: int, width: int) -> Array:
+    return np.arange(0, inputs, block) // width
 
 
 def unpack(words: Weight, size: int, count: int, order: tuple[int, ...] = (), add: int = 0) -> Weight:

@@ -1,5 +1,7 @@
 """Checkpoints that are quantized already: their settings, and which tensors make up each matrix."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -17,10 +16,10 @@ from tqdm import tqdm
 
 from mobius.components.dtypes import bits
 from mobius.components.initializer import StreamedTensor
+from mobius.components.tensors import THREADS
 from mobius.exporter.genai_config import MODEL
 
 DATA = f"{MODEL}.data"
-MAX_THREADS = 4  # each holds one strip of a weight, so this bounds the memory
 INLINE_BYTES = 1024  # tensors up to this size are stored in the graph itself
 _QUEUED = 64  # jobs; the largest models have a million
 
@@ -66,7 +65,7 @@ def _fill(file: IO[bytes], gaps: Sequence[_Gap]) -> Iterator[int]:
     """Yields the bytes of each job. The threads share a large weight, and take turns at the file."""
     np.empty(30 << 20, np.uint8)  # having freed a block, glibc reuses smaller ones instead of mapping each afresh
     lock, queue = threading.Lock(), deque[Future[int]]()
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
+    pool = ThreadPoolExecutor(THREADS)
 
     def write(job: list[_Region]) -> int:
         return sum(_write_region(file, lock, *region) for region in job)
