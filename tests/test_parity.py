@@ -28,7 +28,10 @@ def worst(package, checkpoint, tables="f32"):
 
     model = load_reference(checkpoint)
     for norm in model.modules():
-        if re.fullmatch(r"Qwen3(_5|Next).*RMSNorm", type(norm).__name__):
+        if (
+            re.fullmatch(r"Qwen3(_5|Next).*RMSNorm", type(norm).__name__)
+            and norm is not model.model.layers[0].input_layernorm
+        ):
             norm.weight.data = rounded(norm.weight.data + 1) - 1
     model.model.rotary_emb.register_forward_hook(
         lambda _, __, out: tuple(map(rounded, out)) if isinstance(out, tuple) else rounded(out)

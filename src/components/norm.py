@@ -18,14 +18,16 @@ class Norm:
     eps: float
     centred: bool = False  # the checkpoint holds each weight less one
 
-    def weight(self, g: Graph) -> Value:
+    def weight(self, g: Graph, dtype: DType | None = None) -> Value:
         if not self.centred:
             return g.parameter("weight", self.size)
         stored = g.weight("weight", self.size, dtype=DType.F32)
-        return g.store("weight", cast(replace(stored, read=lambda *tile: stored.read(*tile) + 1), g.dtype))
+        return g.store("weight", cast(replace(stored, read=lambda *tile: stored.read(*tile) + 1), dtype or g.dtype))
 
 
 def rms_norm(g: Graph, x: Value, norm: Norm) -> Value:
+    if norm.centred:  # adding the one takes more digits than 16 bits have; only this op can keep them
+        return g.contrib.BranchwiseRMSNorm(x, norm.weight(g, DType.F32), epsilon=norm.eps, num_branches=1)
     return g.op.SimplifiedLayerNormalization(x, norm.weight(g), axis=-1, epsilon=norm.eps)
 
 

@@ -44,6 +44,7 @@ class Options:
         """Fill in the defaults. `stored` is the checkpoint's own type, once that is known."""
         cuda = self.ep != "cpu"
         auto = (DType.F16 if stored is DType.F16 else DType.BF16) if cuda else DType.F32
+        batch = 64 if self.gpu_memory else 128  # within a budget, each slot is paid for with cache
         return Target(
             features=self.features,
             ep=self.ep,
@@ -51,8 +52,7 @@ class Options:
             runtime=self.runtime,
             context_length=self.context_length or default_length,
             block_size=self.block_size or BLOCK_SIZE,
-            max_batch_size=self.max_batch_size
-            or (16 if not cuda else 64 if self.gpu_memory else 128),  # slots cost memory
+            max_batch_size=self.max_batch_size or (batch if cuda else 16),
             yarn=self.yarn,
             gpu_memory=_bytes(self.gpu_memory),
             quantize=None if self.quantize == "none" else self.quantize or (STORED if prequantized else None),
