@@ -2,9 +2,12 @@
 
     python benchmarks/on_cpu.py CHECKPOINT_FOLDER WORK_FOLDER
 
+The tuned peer is the builder's package with a thread on every core.
 Needs the cpu and verify extras, and an idle machine.
 """
 
+import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +20,7 @@ ONE, MANY = Load(1, 128, 64), Load(16, 128, 64)
 LOADS = [ONE, MANY, Load(1, 2048, 64)]
 RATIOS = [
     (("dynamic", ONE), ("builder", ONE)),
+    (("dynamic", ONE), ("builder-tuned", ONE)),
     (("paged", ONE), ("dynamic", ONE)),
     (("paged", MANY), ("dynamic", ONE)),
     (("paged", MANY), ("dynamic", MANY)),
@@ -24,22 +28,27 @@ RATIOS = [
 
 
 def main(checkpoint, folder):
-    packages = {name: Path(folder, name) for name in ("dynamic", "paged", "builder")}
+    packages = {name: Path(folder, name) for name in ("dynamic", "paged", "builder", "builder-tuned")}
     for name, features in (("dynamic", []), ("paged", ["paged-attention"])):
         mobius.export(checkpoint, packages[name], features=features, ep="cpu", dtype="f32")
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu", "-p", "fp32", "-i", checkpoint]
     with Path(folder, "builder.log").open("w") as log:
         paths = ["-o", packages["builder"], "-c", Path(folder, "builder-cache")]
         subprocess.run([*builder, *paths], stdout=log, stderr=log, check=True)
+    file = shutil.copytree(packages["builder"], packages["builder-tuned"], dirs_exist_ok=True) / "genai_config.json"
+    config = json.loads(file.read_text())
+    config["model"]["decoder"]["session_options"]["intra_op_num_threads"] = 0  # GenAI's default is half of the CPUs
+    file.write_text(json.dumps(config))
 
     reports = bench(list(packages.values()), LOADS, repeats=3)
     print(describe(reports), end="\n\n")
     warm = {(Path(report.package).name, x.load): x.warm for report in reports for x in report.results}
     for ours, other in RATIOS:
-        overall = warm[ours].tokens_per_second / warm[other].tokens_per_second
-        decoding = (ours[1].concurrency / warm[ours].per_token_ms) / (other[1].concurrency / warm[other].per_token_ms)
-        names = " against ".join(f"{name}, {load.concurrency} at once," for name, load in (ours, other))
-        print(f"{names} in tokens/s: {overall:.2f}x with the prompts, {decoding:.2f}x while decoding")
+        names = " over ".join(f"{name} ({load.concurrency} at once)" for name, load in (ours, other))
+        line = f"Tokens/s, {names}: {warm[ours].tokens_per_second / warm[other].tokens_per_second:.2f}x"
+        if other[1] is ONE:  # a dynamic package serves many requests a few at a time, so its step says too little
+            line += f"; decoding alone, {ours[1].concurrency * warm[other].per_token_ms / warm[ours].per_token_ms:.2f}x"
+        print(line)
 
 
 if __name__ == "__main__":
