@@ -34,9 +34,7 @@ PAIRS = {
 
 def make_checkpoints(geometry, tokenizer):
     """In a process of its own, because a command's peak memory starts at its parent's."""
-    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-    from published import hollow_checkpoint
-    from random_models import GEOMETRIES, sizes, write_random_checkpoint
+    from random_models import GEOMETRIES, hollow_checkpoint, sizes, write_random_checkpoint
     from transformers import AutoTokenizer
 
     for folder in (

@@ -2,12 +2,9 @@
 
     python benchmarks/on_cpu.py CHECKPOINT_FOLDER WORK_FOLDER
 
-The tuned peer is the builder's package with a thread on every core.
-Needs the cpu and verify extras, and an idle machine.
+All three get the same threads. Needs the cpu and verify extras, and an idle machine.
 """
 
-import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +17,6 @@ ONE, MANY = Load(1, 128, 64), Load(16, 128, 64)
 LOADS = [ONE, MANY, Load(1, 2048, 64)]
 RATIOS = [
     (("dynamic", ONE), ("builder", ONE)),
-    (("dynamic", ONE), ("builder-tuned", ONE)),
     (("paged", ONE), ("dynamic", ONE)),
     (("paged", MANY), ("dynamic", ONE)),
     (("paged", MANY), ("dynamic", MANY)),
@@ -28,18 +24,13 @@ RATIOS = [
 
 
 def main(checkpoint, folder):
-    packages = {name: Path(folder, name) for name in ("dynamic", "paged", "builder", "builder-tuned")}
+    packages = {name: Path(folder, name) for name in ("dynamic", "paged", "builder")}
     for name, features in (("dynamic", []), ("paged", ["paged-attention"])):
         mobius.export(checkpoint, packages[name], features=features, ep="cpu", dtype="f32")
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu", "-p", "fp32", "-i", checkpoint]
     with Path(folder, "builder.log").open("w") as log:
         paths = ["-o", packages["builder"], "-c", Path(folder, "builder-cache")]
         subprocess.run([*builder, *paths], stdout=log, stderr=log, check=True)
-    file = shutil.copytree(packages["builder"], packages["builder-tuned"], dirs_exist_ok=True) / "genai_config.json"
-    config = json.loads(file.read_text())
-    config["model"]["decoder"]["session_options"]["intra_op_num_threads"] = 0  # GenAI's default is half of the CPUs
-    file.write_text(json.dumps(config))
-
     reports = bench(list(packages.values()), LOADS, repeats=3)
     print(describe(reports), end="\n\n")
     warm = {(Path(report.package).name, x.load): x.warm for report in reports for x in report.results}

@@ -92,35 +92,47 @@ def save_tokenizer(folder):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE, **special).save_pretrained(folder)
 
 
-def write_random_checkpoint(folder, geometry):
-    """Writes bf16 shards from one pool of random numbers, so that it never holds the model."""
+def begin_checkpoint(folder, geometry):
+    """Saves all but the weights, and returns those as tensors with no values."""
     with torch.device("meta"):
         model = new_model(**geometry, bos_token_id=EOS, eos_token_id=EOS, pad_token_id=EOS, dtype="bfloat16")
-        head = (
-            PredictionHead(model.get_decoder()).state_dict(prefix="mtp.") if "mtp_num_hidden_layers" in geometry else {}
-        )
-    config = model.config
-    config.architectures = [type(model).__name__]
-    config.save_pretrained(folder)
+        tensors = model.state_dict()
+        if "mtp_num_hidden_layers" in geometry:
+            tensors |= PredictionHead(model.get_decoder()).state_dict(prefix="mtp.")
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
     save_tokenizer(folder)
-    tensors = {
-        name: x
-        for name, x in (model.state_dict() | head).items()
-        if not (config.tie_word_embeddings and "lm_head" in name)
-    }
+    return {name: x for name, x in tensors.items() if not (model.config.tie_word_embeddings and "lm_head" in name)}
+
+
+def shard_header(tensors):
+    header, end = {"__metadata__": {"format": "pt"}}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 2 * tensor.numel()
+        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def hollow_checkpoint(folder, geometry):
+    """Its weights are holes in a sparse file: right headers, and no disk used."""
+    tensors = begin_checkpoint(folder, geometry)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(shard_header(tensors)) + sum(2 * x.numel() for x in tensors.values()))
+    return folder
+
+
+def write_random_checkpoint(folder, geometry):
+    """Writes bf16 shards from one pool of random numbers, so that it never holds the model."""
+    tensors = begin_checkpoint(folder, geometry)
     pool = (torch.randn(9_999_991, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
     count = min(16, len(tensors))
     shards = {f"model-{i + 1:05}-of-{count:05}.safetensors": list(tensors)[i::count] for i in range(count)}
 
     def write(shard):
-        header, end = {}, 0
-        for name in shards[shard]:
-            start, end = end, end + 2 * tensors[name].numel()
-            header[name] = {"dtype": "BF16", "shape": list(tensors[name].shape), "data_offsets": [start, end]}
-        text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
-        text += b" " * (-len(text) % 8)
         with (folder / shard).open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
+            file.write(shard_header({name: tensors[name] for name in shards[shard]}))
             for name in shards[shard]:
                 left, skip = tensors[name].numel(), list(tensors).index(name) * 1009
                 values = pool[skip : skip + left] + 1 if "norm" in name else pool[skip:]

@@ -1,6 +1,7 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # threads of an Engine on CPU; tests run side by side
 
 from functools import cache
 from pathlib import Path

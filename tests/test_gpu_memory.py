@@ -7,8 +7,7 @@ import sys
 
 import pytest
 from click.testing import CliRunner
-from published import hollow_checkpoint
-from random_models import GEOMETRIES, write_random_checkpoint
+from random_models import GEOMETRIES, hollow_checkpoint, write_random_checkpoint
 
 import mobius
 from mobius.exporter.cli import main

@@ -12,8 +12,7 @@ import pytest
 import torch
 from checkpoints import CASES, edit_json, edit_tensors
 from onnxruntime.capi._pybind_state import get_all_operator_schema
-from published import hollow_checkpoint
-from random_models import GEOMETRIES
+from random_models import GEOMETRIES, hollow_checkpoint
 from traces import SEQUENCES, load_reference, regrets
 from transformers import AutoTokenizer
 

@@ -8,8 +8,7 @@ import pytest
 import torch
 from checkpoints import CASES, edit_json, edit_tensors, make_checkpoint
 from folders import SINGLE, contents, refusal
-from published import hollow_checkpoint
-from random_models import GEOMETRIES, PredictionHead
+from random_models import GEOMETRIES, PredictionHead, hollow_checkpoint
 from safetensors.torch import load_file
 from traces import SEQUENCES, load_reference, regrets
 
@@ -17,6 +16,7 @@ import mobius
 from mobius.exporter import genai_config
 from mobius.exporter.runtime import pool
 from mobius.exporter.runtime.engine import Engine, Sampling
+from mobius.exporter.runtime.generators import open_engine
 from mobius.exporter.runtime.lowering import lower_package
 from mobius.exporter.runtime.session import Session, shuffled_pages
 
@@ -199,6 +199,17 @@ def test_a_damaged_head_is_refused_with_the_way_round(model, out):
     assert "mtp.norm.weight is missing" in text
     assert "--no-mtp" in text
     mobius.export(model, out, mtp=False, **PAGED)
+
+
+def test_the_dynamic_graph_takes_a_seed_and_outlives_a_grammar_with_no_way_out(case, out):
+    mobius.export(case("qwen3.5"), out, ep="cpu")
+    engine = open_engine(out)
+    one, again, other = (engine.generate([[5, 6]], Sampling(12, 12, temperature=1, seed=x)) for x in (1, 1, 2))
+    assert one == again != other
+    endless = json.dumps({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]})
+    assert len(engine.generate([[5, 6]], Sampling(400, json_schema=endless))[0]) <= 400
+    assert engine.generate([[5, 6]], Sampling(12, 12, temperature=1, seed=1)) == one
+    assert "cannot load recurrent" in refusal(case("qwen3.5"), out, ep="cpu", runtime="onnx-genai")
 
 
 def test_other_families_have_no_place_for_a_head_or_a_tower(case, tmp_path, out):

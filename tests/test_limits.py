@@ -10,8 +10,7 @@ import pytest
 from checkpoints import edit_json
 from folders import INDEX, SHARDS, SINGLE, copy, exported, refusal, split, write_index, write_shard
 from processes import command, linux_only, measured
-from published import hollow_checkpoint
-from random_models import GEOMETRIES
+from random_models import GEOMETRIES, hollow_checkpoint
 
 from mobius.exporter.checkpoint import MAX_SHARDS, MAX_TENSORS, Checkpoint
 from mobius.exporter.jsonfile import BYTES_PER_ITEM, MAX_BYTES, MAX_DEPTH
@@ -56,7 +55,7 @@ def index(count, place):
 
 
 HOSTILE = {
-    "a config of 1 TB": (lambda model: os.truncate(model / "config.json", 1 << 40), "limit of 24 MiB"),
+    "a config of 1 TB": (lambda model: os.truncate(model / "config.json", 1 << 40), "limit of 27 MiB"),
     "millions of lists": (config(lambda: '{"a":[' + "[]," * (MAX_BYTES // 4) + "0]}"), "keys and values"),
     "endless nesting": (config(lambda: '{"a":' + "[" * 500_000), "levels of nesting"),
     "the most nested objects": (
@@ -67,11 +66,11 @@ HOSTILE = {
         config(lambda: f'{{"a":"\U0001f642{"x" * (MAX_BYTES - 200)}","b":{nested(40)}}}'),
         "levels of nesting",
     ),
-    "a header of 500 GB": (sparse_header, "header of model.safetensors is over the limit of 24 MiB"),
-    "many large headers": (lambda model: write_shards(model, 3, 1, 1, "x" * (14 << 20)), "40 MiB of headers"),
+    "a header of 500 GB": (sparse_header, "header of model.safetensors is over the limit of 27 MiB"),
+    "many large headers": (lambda model: write_shards(model, 3, 1, 1, "x" * (17 << 20)), "48 MiB of headers"),
     "too many shards": (index(MAX_SHARDS + 1, "{}.safetensors".format), "2,048 files"),
-    "too many listed tensors": (index(MAX_TENSORS + 1, lambda i: SINGLE), "250,000 tensors"),
-    "too many unlisted tensors": (lambda model: write_shards(model, 5, MAX_TENSORS // 5 + 1, 1), "250,000 tensors"),
+    "too many listed tensors": (index(MAX_TENSORS + 1, lambda i: SINGLE), "320,000 tensors"),
+    "too many unlisted tensors": (lambda model: write_shards(model, 5, MAX_TENSORS // 5 + 1, 1), "320,000 tensors"),
     "a billion layers": (lambda model: edit_json(model / "config.json", num_hidden_layers=10**9), "to 1,024"),
     "a trillion positions": (
         lambda model: edit_json(model / "config.json", max_position_embeddings=10**12),
@@ -190,5 +189,15 @@ def test_memory_with_128_experts_a_layer(options, tmp_path):
     )
     result = measured("export", source, tmp_path / "out", "--features", "paged-attention", *options)
     assert result["code"] == 0 and (tmp_path / "out/model.onnx.data").stat().st_size > 340e6
+    assert result["peak_mb"] < 300
+    shutil.rmtree(tmp_path / "out")
+
+
+def test_a_prediction_head_streams_too(tmp_path):
+    """At this width its one layer is 0.8 GB."""
+    small = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "vocab_size": 320}
+    source = hollow_checkpoint(tmp_path / "in", GEOMETRIES["qwen3.5-27b"] | small)
+    result = measured("export", source, tmp_path / "out", "--features", "paged-attention", "--quantize", "int4")
+    assert result["code"] == 0 and (tmp_path / "out/mtp.onnx.data").stat().st_size > 200e6
     assert result["peak_mb"] < 300
     shutil.rmtree(tmp_path / "out")

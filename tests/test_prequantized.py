@@ -178,7 +178,7 @@ def old_awq(folder):
 
 
 def static_groups(folder):
-    changes = {"desc_act": True, "static_groups": True, "dynamic": {"-:lm_head": {}}}
+    changes = {"desc_act": True, "static_groups": True, "dynamic": {"-:lm_head": {}, "model.embed_tokens": {}}}
     edit_json(folder / "config.json", quantization_config=settings(SCHEMES["gptq"]) | changes)
 
 

@@ -12,7 +12,19 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"city": "Zürich"}}\n</tool_cal
 F = ("f", {"city": "Zürich"})
 
 
-def parse(pieces, state="start", tools=True):
+TAGGED = "<tool_call>\n<function=f>\n<parameter=city>\nZürich\n</parameter>\n</function>\n</tool_call>"
+SCHEMAS = {
+    "s": {"type": "string"},
+    "n": {"type": "integer"},
+    "either": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+}
+TOOLS = [
+    {"function": {"name": "f", "parameters": {"properties": SCHEMAS}}},
+    {"function": {"name": "g", "parameters": None}},
+]
+
+
+def parse(pieces, state="start", tools=TOOLS):
     fields = Fields(state, tools)
     deltas = [*(fields.feed(piece, last=False) for piece in pieces), fields.feed("", last=True)]
     calls = [call for delta in deltas for call in delta.get("tool_calls", [])]
@@ -37,10 +49,14 @@ def parse(pieces, state="start", tools=True):
         (CALL.replace("Zürich", "</tool_call>"), ("", "", [("f", {"city": "</tool_call>"})])),
         ('<tool_call>{"name": "g"}</tool_call>', ("", "", [("g", {})])),
         ('<tool_call>{"name": "g", "arguments": "{\\"a\\": 1}"}</tool_call>', ("", "", [("g", {"a": 1})])),
+        (f"Let me see.\n\n{TAGGED}\n{TAGGED}", ("", "Let me see.", [F, F])),
+        ("<tool_call>\n<function=g>\n</function>\n</tool_call>", ("", "", [("g", {})])),
         *(
             (text, ("", text, []))
             for text in (
                 "So:\n" + CALL[:30],
+                TAGGED[:50],
+                TAGGED.replace("</parameter>", ""),
                 "<tool_call>[1]</tool_call> more",
                 '<tool_call>{"name": 1}</tool_call>',
                 '<tool_call>{"name": "g", "arguments": {"a": NaN}}</tool_call>',
@@ -54,22 +70,41 @@ def test_fields(text, expected):
         assert parse([text[:cut], text[cut:]]) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("s", "007", "007"),
+        ("s", "None", "None"),
+        ("s", " a\n\tb</parameter> </tool_call>\n", " a\n\tb</parameter> </tool_call>\n"),
+        ("n", "7", 7),
+        ("either", "7", "7"),
+        ("either", "None", None),
+        ("other", "True", True),
+        ("other", '[1, {"é": null}]', [1, {"é": None}]),
+    ],
+)
+def test_a_tagged_value_takes_its_type_from_the_schema(name, text, value):
+    assert parse(TAGGED.replace("city", name).replace("Zürich", text)) == ("", "", [("f", {name: value})])
+
+
 def test_a_template_may_open_the_reasoning():
     assert parse("Hm.\n</think>\n\nYes.", "reasoning_content") == ("Hm.", "Yes.", [])
 
 
 def test_without_tools_a_call_is_text():
-    assert parse(CALL, tools=False) == ("", CALL, [])
+    assert parse(CALL, tools=()) == ("", CALL, [])
 
 
 def test_text_is_not_held_back_for_longer_than_needed():
-    fields = Fields("start", tools=True)
+    fields = Fields("start", tools=TOOLS)
     pieces = ("<think>", "\nHm", "</think>", "Yes <", "b>")
     expected = [{}, {"reasoning_content": "Hm"}, {}, {"content": "Yes"}, {"content": " <b>"}]
     assert [fields.feed(piece, last=False) for piece in pieces] == expected
 
 
-@given(st.lists(st.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, "\n", " ", "a", "<"])))
+@given(
+    st.lists(st.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, TAGGED, "\n", " ", "a", "<"]))
+)
 def test_any_text_parses_the_same_whole_and_by_character(pieces):
     assert parse("".join(pieces)) == parse(["".join(pieces)])
 

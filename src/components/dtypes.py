@@ -26,7 +26,7 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        import ml_dtypes  # takes 0.4 s, which a refusal must not pay
+        import ml_dtypes  # a refusal from the config does without it
 
         types: dict[str, type[Any]] = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
         return np.dtype((types | {"fp8": ml_dtypes.float8_e4m3fn}).get(self, self.value))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from mobius.components.dtypes import DType
 from mobius.components.quantize import Quantized, combine, quantize
-from mobius.components.tensors import Weight, cast, concatenate, split, transpose
+from mobius.components.tensors import Weight, cast, concatenate, take_rows, transpose
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Value
@@ -20,20 +19,18 @@ STORED = "stored"  # the weight format that keeps a checkpoint's own quantizatio
 
 @dataclass(frozen=True)
 class Part:
-    """Of a projection whose rows fall into `groups` runs of `period`: the same `rows` of each run."""
+    """Of a projection whose rows fall into `groups` runs of `period`: the same `rows` of each, from `start`."""
 
     groups: int
     period: int
-    rows: slice
+    start: int
+    rows: int
 
     def of(self, weight: Weight) -> Weight:
         if len(weight.shape) == 1:
             return replace(picked := transpose(self.of(transpose(weight))), shape=(picked.columns,))
-        step = math.gcd(self.period, self.rows.start, self.rows.stop)
-        pieces = split(weight, weight.rows // step)
-        picked = concatenate(
-            [x for i, x in enumerate(pieces) if self.rows.start <= i * step % self.period < self.rows.stop]
-        )
+        starts = range(self.start, weight.rows, self.period)
+        picked = concatenate([take_rows(weight, start, self.rows) for start in starts])
         return replace(picked, stored=weight.stored and combine(lambda x: self.of(x[0]), [weight.stored]))
 
 
@@ -43,9 +40,7 @@ Outputs = Mapping[str, int | Part]  # projections by name, each with its width; 
 def parts(name: str, groups: int, **sizes: int) -> list[Outputs]:
     """The parts of a projection that holds `groups` runs, each of these pieces in turn."""
     ends, period = accumulate(sizes.values()), sum(sizes.values())
-    return [
-        {f"{name}:{x}": Part(groups, period, slice(end - sizes[x], end))} for x, end in zip(sizes, ends, strict=True)
-    ]
+    return [{f"{name}:{x}": Part(groups, period, end - sizes[x], sizes[x])} for x, end in zip(sizes, ends, strict=True)]
 
 
 def linear(

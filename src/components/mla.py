@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from mobius.components.cache import Cache, Heads, LatentCache
 from mobius.components.dtypes import Array
 from mobius.components.linear import linear
 from mobius.components.norm import Norm, rms_norm
-from mobius.components.tensors import stack
+from mobius.components.tensors import Weight, stack
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Value
@@ -78,8 +79,14 @@ class LatentAttention:
             x = g.op.Transpose(g.op.Reshape(x, [0, self.count, -1]), perm=[1, 0, 2])
             return g.op.Reshape(g.op.Transpose(g.op.MatMul(x, matrices), perm=[1, 0, 2]), [0, -1])
 
-        to_latent = g.store("k_up.weight", stack(up, (self.count, self.plain + self.rotary, width), query_matrix))
-        to_value = g.store("v_up.weight", stack(up, (self.count, self.rank, self.value), value_matrix))
+        def store(name: str, shape: tuple[int, int], matrix: Callable[[int], Array]) -> Value:
+            def lazy(head: int) -> Weight:
+                return Weight(up.name, shape, up.dtype, lambda rows, columns: matrix(head)[rows, columns])
+
+            return g.store(name, stack(self.count, lazy))
+
+        to_latent = store("k_up.weight", (self.plain + self.rotary, width), query_matrix)
+        to_value = store("v_up.weight", (self.rank, self.value), value_matrix)
         key = g.op.Concat(latent, k_rotary, axis=-1)
         return each_head(cache.attend_latent(g, each_head(q, to_latent), key, self.latent_heads, self.rank), to_value)
 

@@ -7,13 +7,14 @@ here hands it logits for which that picks the right experts in the right proport
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from mobius.components.dtypes import DType
-from mobius.components.experts import Expert, mix_experts
+from mobius.components.experts import mix_experts
 from mobius.components.linear import project
 from mobius.components.mlp import MLP
-from mobius.components.tensors import split
+from mobius.components.tensors import Weight, take_rows
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Value
@@ -79,9 +80,17 @@ class Experts:
     shared_gate: bool = False
 
     def emit(self, g: Graph, x: Value) -> Value:
-        tokens = g.op.Flatten(x, axis=-1)
-        logits, factor = self.router.route(g, tokens, self.hidden)
-        y = mix_experts(g["experts"], x, logits, self._weights(g["experts"]), self.router.chosen, self.router.normalize)
+        router = self.router
+        logits, factor = router.route(g, g.op.Flatten(x, axis=-1), self.hidden)
+        y = mix_experts(
+            g["experts"],
+            x,
+            logits,
+            router.experts,
+            partial(self._expert, g["experts"]),
+            router.chosen,
+            router.normalize,
+        )
         if factor is not None:
             factor = g.cast(g.op.Mul(factor, g.constant(self.scale, DType.F32)), g.dtype)
             y = g.op.Reshape(g.op.Mul(g.op.Flatten(y, axis=-1), factor), g.op.Shape(x))
@@ -95,13 +104,13 @@ class Experts:
             return g.contrib.GatedAdd(y, self.shared.emit(g["shared_expert"], x), share)
         return g.op.Add(y, self.shared.emit(g["shared_experts"], x))
 
-    def _weights(self, g: Graph) -> list[Expert]:
+    def _expert(self, g: Graph, i: int) -> list[Weight]:
         count, hidden, inner = self.router.experts, self.hidden, self.inner
         if "gate_up_proj" not in g:
             shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
-            return [
-                [g[i].weight(f"{name}_proj.weight", *shape) for name, shape in shapes.items()] for i in range(count)
-            ]
-        gates_and_ups = split(g.weight("gate_up_proj", count, 2 * inner, hidden), 2 * count)
-        downs = split(g.weight("down_proj", count, hidden, inner), count)
-        return [[*gates_and_ups[2 * i : 2 * i + 2], down] for i, down in enumerate(downs)]
+            return [g[i].weight(f"{name}_proj.weight", *shape) for name, shape in shapes.items()]
+        both, downs = g.weight("gate_up_proj", count, 2 * inner, hidden), g.weight("down_proj", count, hidden, inner)
+        return [
+            *(take_rows(both, (2 * i + half) * inner, inner) for half in (0, 1)),
+            take_rows(downs, i * hidden, hidden),
+        ]

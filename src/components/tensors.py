@@ -114,15 +114,24 @@ def concatenate(parts: Sequence[Weight]) -> Weight:
     if len(first.shape) == 1:
         joined = transpose(concatenate(list(map(transpose, parts))))
         return replace(joined, shape=(joined.columns,))
-    starts = np.cumsum([0, *(weight.rows for weight in parts)]).tolist()
+    return _joined(parts.__getitem__, np.cumsum([0, *(weight.rows for weight in parts)]).tolist())
 
+
+def stack(count: int, matrix: Callable[[int], Weight]) -> Weight:
+    """`matrix(0)`, `matrix(1)` and so on, which have one shape. Each is asked for when it is read."""
+    first = matrix(0)
+    return replace(_joined(matrix, range(0, (count + 1) * first.rows, first.rows)), shape=(count, *first.shape))
+
+
+def _joined(part: Callable[[int], Weight], starts: Sequence[int]) -> Weight:
     def read(rows: slice, columns: slice) -> Array:
         pieces = [
-            parts[i].read(slice(max(rows.start - starts[i], 0), min(rows.stop, starts[i + 1]) - starts[i]), columns)
+            part(i).read(slice(max(rows.start - starts[i], 0), min(rows.stop, starts[i + 1]) - starts[i]), columns)
             for i in range(bisect_right(starts, rows.start) - 1, bisect_left(starts, rows.stop))
         ]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
+    first = part(0)
     return Weight(first.name, (starts[-1], first.columns), first.dtype, read, strip=first.strip)
 
 
@@ -139,16 +148,11 @@ def transpose(weight: Weight) -> Weight:
     return Weight(weight.name, (weight.columns, weight.rows), weight.dtype, read, transposed=True)
 
 
-def split(weight: Weight, count: int) -> list[Weight]:
-    """Equal runs of rows."""
+def take_rows(weight: Weight, start: int, count: int) -> Weight:
+    def read(rows: slice, columns: slice) -> Array:
+        return weight.read(_shift(rows, start), columns)
 
-    def part(span: slice) -> Weight:
-        shape = _length(span), weight.columns
-        return Weight(
-            weight.name, shape, weight.dtype, lambda rows, columns: weight.read(_shift(rows, span.start), columns)
-        )
-
-    return [part(span) for span in spans(slice(0, weight.rows), weight.rows // count)]
+    return Weight(weight.name, (count, weight.columns), weight.dtype, read)
 
 
 def interleave(even: Weight, odd: Weight) -> Weight:
@@ -160,15 +164,6 @@ def interleave(even: Weight, odd: Weight) -> Weight:
         return both.reshape(-1, _length(columns))[_shift(rows, -2 * pairs.start)].view(even.dtype.numpy)
 
     return Weight(even.name, (2 * even.rows, even.columns), even.dtype, read)
-
-
-def stack(source: Weight, shape: tuple[int, int, int], matrix: Callable[[int], Array]) -> Weight:
-    """`matrix(0)`, `matrix(1)` and so on: small matrices, each made from a part of `source`."""
-
-    def lazy(index: int) -> Weight:
-        return Weight(source.name, shape[1:], source.dtype, lambda rows, columns: matrix(index)[rows, columns])
-
-    return replace(concatenate([lazy(index) for index in range(shape[0])]), shape=shape)
 
 
 def equal(first: Weight, second: Weight) -> bool:

@@ -18,8 +18,8 @@ from mobius.exporter.source import INDEX, MERGE_ADAPTER, SINGLE, Source
 from mobius.tasks.decoder import DRAFT_HEAD
 
 MAX_SHARDS = 2048  # DeepSeek-V3 has 163
-MAX_TENSORS = 250_000  # Kimi-K2 has 140,000
-MAX_HEADER_BYTES = 40 << 20  # of all shards together; a tensor takes about 130
+MAX_TENSORS = 320_000  # Qwen3-Next in GPTQ has 297,000
+MAX_HEADER_BYTES = 48 << 20  # of all shards together; a tensor takes about 130
 MAX_LISTED = 12  # problems with tensors; a config that does not fit its weights would give thousands
 
 # Left in names by the model's own classes, DistributedDataParallel and peft; by torch.compile and FSDP, at any depth.
@@ -92,6 +92,8 @@ class Account:
     def _note(self, problem: Problem) -> None:
         if re.search(rf"[ .]{DRAFT_HEAD}\.", problem.cause):
             problem = replace(problem, fix=f"{problem.fix} If this is a prediction head, --no-mtp leaves it out.")
+        if problem in self._problems:
+            return
         if len(self._problems) == MAX_LISTED:
             raise Refused(*self._problems, Problem("More tensors are wrong than are listed here.", _MISMATCH))
         self._problems.append(problem)

@@ -7,29 +7,24 @@ import onnx_ir as ir
 from mobius.exporter import genai_config
 from mobius.exporter.genai_config import DRAFT_HEAD, MODEL
 from mobius.exporter.jsonfile import encode, read_object
-from mobius.exporter.writer import INLINE_BYTES
+from mobius.exporter.writer import write_model
 
 FILES = DRAFT_HEAD, f"{DRAFT_HEAD}.data"
 
 
 def write_head(head: ir.Model, folder: Path) -> None:
     """`folder` holds the rest of the package. Its config gains the shared tensors, so that GenAI loads them once."""
-    stored, own, shared = ir.load(folder / MODEL).graph.initializers, {}, []
-    for name, value in head.graph.initializers.items():
-        tensor = stored[name].const_value if name.startswith(("embed_tokens.", "lm_head.")) else value.const_value
-        assert tensor is not None
+    stored, shared = ir.load(folder / MODEL).graph.initializers, []
+    names = [name for name in head.graph.initializers if name.startswith(("embed_tokens.", "lm_head."))]
+    for name in names:
+        head.graph.initializers[name].const_value = ir.tensor([0], name=name)  # until the head's own are written
+    write_model(head, folder, name=DRAFT_HEAD)
+    head = ir.load(folder / DRAFT_HEAD)
+    for name in names:
+        head.graph.initializers[name].const_value = tensor = stored[name].const_value
         if isinstance(tensor, ir.ExternalTensor):
             place = {"data_file": str(tensor.location), "offset": str(tensor.offset), "length": str(tensor.length)}
             shared.append({"name": name, **place, "data_type": int(tensor.dtype), "shape": tensor.shape.numpy()})
-            value.const_value = tensor
-        elif tensor.nbytes > INLINE_BYTES:
-            own[value] = tensor
-        else:
-            value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype, name=name)
-    for value, tensor in zip(
-        own, ir.external_data.convert_tensors_to_external(list(own.values()), folder, FILES[1]), strict=True
-    ):
-        value.const_value = tensor
     ir.save(head, folder / DRAFT_HEAD)
     config = read_object(folder / genai_config.FILE)
     if config["model"]["decoder"]["session_options"]["provider_options"]:  # GenAI shares tensors only on a device

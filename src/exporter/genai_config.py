@@ -76,9 +76,13 @@ def genai_config(
     if config.draft_layer:
         _add_draft_head(result["model"])
     elif cache.states and target.paged:
-        # A recurrent state joins the prefix cache only from a step that ends on a block boundary.
-        result["search"]["chunk_size"] = max(target.block_size, 512 if target.cuda else 256)
+        result["search"]["chunk_size"] = recurrent_chunk(target.block_size, target.cuda)
     return result
+
+
+def recurrent_chunk(block_size: int, cuda: bool) -> int:
+    """Prompt tokens in a step. A recurrent state joins the prefix cache only from a step that ends with a block."""
+    return max(block_size, 512 if cuda else 256)
 
 
 def _add_states(decoder: dict[str, Any], cache: Cache) -> None:

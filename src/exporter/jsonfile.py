@@ -6,7 +6,7 @@ from typing import Any
 
 from mobius.components.errors import Problem, Refused
 
-MAX_BYTES = 24 << 20  # the index of a model with 200,000 tensors has 20 MB
+MAX_BYTES = 27 << 20  # the index of a model with 300,000 tensors has 26 MiB
 MAX_DEPTH = 32
 BYTES_PER_ITEM = 32  # a parsed key or value takes up to 140 bytes of memory, so their number has a limit too
 LFS_POINTER = b"version https://git-lfs"
@@ -47,7 +47,7 @@ def parse_object(data: bytes, name: str, max_bytes: int = MAX_BYTES) -> dict[str
 
 
 def over_limit(what: str, limit: str) -> Refused:
-    fix = "No real model comes near that. Check where the checkpoint came from, and download it again."
+    fix = "No model for one GPU is that large. Check where the checkpoint came from, and download it again."
     return Refused(Problem(f"{what} is over the limit of {limit}.", fix))
 
 

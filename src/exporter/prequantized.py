@@ -94,7 +94,8 @@ def _awq(raw: RawConfig) -> Scheme:
 
 def _gptq(raw: RawConfig) -> Scheme:
     _forbid(raw, "is_marlin_format")
-    if not all(pattern.startswith("-:") for pattern in raw.section("dynamic").values):  # those leave a layer wide
+    # "-:" leaves a layer wide, and an empty rule changes nothing.
+    if any(rule and not pattern.startswith("-:") for pattern, rule in raw.section("dynamic").values.items()):
         _forbid(raw, "dynamic")
     packing = _one_of(raw, "checkpoint_format" if raw.has("checkpoint_format") else "format", "gptq", "gptq_v2")
     act_order = raw.flag("desc_act") and not raw.flag("static_groups")

@@ -12,6 +12,7 @@ from typing import IO
 
 import numpy as np
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from mobius.components.dtypes import bits
@@ -41,7 +42,7 @@ def weight_sizes(model: ir.Model) -> dict[str, int]:
     return {name: x.const_value.nbytes for name, x in model.graph.initializers.items() if x.const_value is not None}
 
 
-def write_model(model: ir.Model, folder: Path, progress: bool = False) -> None:
+def write_model(model: ir.Model, folder: Path, progress: bool = False, name: str = MODEL) -> None:
     """The progress bar shows only on a terminal."""
     gaps = []
     for value in model.graph.initializers.values():
@@ -51,10 +52,11 @@ def write_model(model: ir.Model, folder: Path, progress: bool = False) -> None:
         elif isinstance(tensor, StreamedTensor):
             value.const_value = gap = _Gap(tensor.weight, str(tensor.name))
             gaps.append(gap)
-    ir.save(model, folder / MODEL, external_data=DATA, size_threshold_bytes=INLINE_BYTES, alignment=65536)
+    ir.save(model, folder / name, external_data=f"{name}.data", size_threshold_bytes=INLINE_BYTES, alignment=65536)
     total = sum(gap.nbytes for gap in gaps)
     with (
-        (folder / DATA).open("r+b") as file,
+        (folder / f"{name}.data").open("r+b") as file,
+        threadpool_limits(1),  # an adapter's products run on the writer's own threads
         tqdm(total=total, unit="B", unit_scale=True, desc="Writing", leave=False, disable=not progress or None) as bar,
     ):
         for size in _fill(file, gaps):

@@ -40,6 +40,8 @@ def decoder_eligibility(config: DecoderConfig, target: Target) -> Iterator[Probl
     if target.gpu_memory and config.state_bytes(target.dtype):
         cause = "--gpu-memory cannot predict what the Engine allocates for recurrent layers."
         yield Problem(cause, "Drop it. --max-batch-size sets their share, and the cache takes a share of the rest.")
+    if target.runtime != "ort-genai" and config.state_bytes(target.dtype):
+        yield Problem(f"The {target.runtime} runtime cannot load recurrent layers.", "Pass --runtime ort-genai.")
     if target.decompressed and not config.latent:
         yield Problem("This model has no latent attention to decompress.", "Drop the decompressed-attention feature.")
     yield from _length(config, target.context_length)

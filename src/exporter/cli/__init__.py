@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import os
 
 import click
 
@@ -20,7 +19,6 @@ from mobius.exporter.cli.common import Commands
 def main(ctx: click.Context) -> None:
     """Export Hugging Face checkpoints to ONNX packages that ONNX Runtime GenAI serves."""
     if ctx.invoked_subcommand == "export":
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the writer has threads of its own
         # Modules, the tokenizer and the graph are many objects and no garbage, during the export or at its end.
         gc.set_threshold(500_000)
         atexit.register(gc.freeze)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mobius.exporter.genai_config import recurrent_chunk
 from mobius.exporter.runtime.draft_lookup import CPU, CUDA, Lookup, best_length
 from mobius.exporter.runtime.engine import Engine, Event, Request, Sampling, paged_settings, read_config, uses_cuda
 from mobius.exporter.runtime.generators import open_engine
@@ -21,8 +22,7 @@ def start(package: Path, draft: bool | Path, overlay: dict[str, Any] | None = No
     if "mtp" in config["model"] and config["model"]["mtp"].get("enabled", True):
         if draft is True:
             return HeadEngine(package, overlay)
-        # That brings the prefix cache back, which takes a recurrent state only from a step that ends with a block.
-        chunk = config.get("search", {}).get("chunk_size") or max(512, batching.get("block_size", 0))
+        chunk = recurrent_chunk(batching.get("block_size", 256), uses_cuda(config))  # the prefix cache comes back
         model = {**overlay.get("model", {}), "mtp": {"enabled": False}}
         overlay = {"search": {"chunk_size": chunk}, **overlay, "model": model}
     if isinstance(draft, Path):

@@ -60,10 +60,12 @@ def uses_cuda(config: dict[str, Any]) -> bool:
 @contextmanager
 def loading(package: Path, overlay: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     """GenAI and the package's model. A failure in the block counts as a failure to load."""
-    cuda = uses_cuda(read_config(package))
+    cuda = uses_cuda(config := read_config(package))
     og = _import_genai(cuda)
     try:
         settings = og.Config(str(package))
+        if not cuda and "intra_op_num_threads" not in config["model"]["decoder"].get("session_options", {}):
+            settings.overlay(json.dumps({"model": {"decoder": {"session_options": _all_cores()}}}))
         settings.overlay(json.dumps(overlay))
         yield og, og.Model(settings)
     except RuntimeError as error:
@@ -71,6 +73,13 @@ def loading(package: Path, overlay: dict[str, Any]) -> Iterator[tuple[Any, Any]]
         if cuda:
             fix += " A CUDA package needs an NVIDIA GPU with room for it; without one, export with --ep cpu."
         raise MobiusError(Problem(f"GenAI could not load {package}: {error}", fix)) from None
+
+
+def _all_cores() -> dict[str, int]:
+    """GenAI takes half of the machine's CPUs, up to 16, whether or not they share cores or are ours to use."""
+    import joblib
+
+    return {"intra_op_num_threads": min(joblib.cpu_count(only_physical_cores=True), 16)}
 
 
 class Engine:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ class Generators(Engine):
         return bool(self._queue)
 
     def submit(self, prompt: Sequence[int], sampling: Sampling) -> Request:
-        super().close(super().submit(prompt, sampling))  # the Engine cannot run it, but can refuse it
+        # The Engine cannot run the request, but refuses a bad length, setting or schema. It takes no seed here.
+        super().close(super().submit(prompt, replace(sampling, seed=None)))
         self._queue.append(self._reply(prompt, sampling))
         return self._queue[-1]
 
@@ -68,10 +70,12 @@ class Generators(Engine):
         generator = self._og.Generator(self._model, settings)
         generator.append_tokens(np.asarray(prompt, np.int32))
         for count in range(1, most + 1):
-            generator.generate_next_token()
-            token = int(generator.get_next_tokens()[0])
-            yield (
-                (None, "stop")
-                if token in np.ravel(model["eos_token_id"])
-                else (token, "length" if count == most else None)
-            )
+            try:
+                generator.generate_next_token()
+            except RuntimeError:
+                if not sampling.json_schema:
+                    raise
+                yield None, "stop"  # a grammar at a dead end; the caller finds that the JSON is not whole
+            if (token := int(generator.get_next_tokens()[0])) in np.ravel(model["eos_token_id"]):
+                yield None, "stop"
+            yield token, "length" if count == most else None

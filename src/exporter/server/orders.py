@@ -73,7 +73,7 @@ class Model:
             _need(named, 'A tool must be {"type": "function", "function": {"name": ...}}.')
             _need(not tool["function"].get("strict"), "A tool's arguments cannot be enforced; leave strict out.")
         used = tools or any(message.tool_calls for message in body.messages)
-        _need(self._takes_tools or not used, "This model's chat template has no tool calls in Qwen's JSON form.")
+        _need(self._takes_tools or not used, "This model's chat template has no tool calls in one of Qwen's forms.")
         _need(not (tools and guided), "response_format cannot be combined with tools.")
         variables = body.chat_template_kwargs
         _need(not RESERVED & variables.keys(), f"chat_template_kwargs cannot set {', '.join(sorted(RESERVED))}.")
@@ -81,7 +81,7 @@ class Model:
         prompt = self.text.render_chat(messages, tools or None, **variables)
         thinking = prompt.rstrip().endswith(THINK)
         state = "content" if guided else "reasoning_content" if thinking else "start"
-        return self.text.encode(prompt, add_special_tokens=False), Fields(state, bool(tools))
+        return self.text.encode(prompt, add_special_tokens=False), Fields(state, tools)
 
 
 def _need(condition: object, message: str) -> None:
@@ -92,9 +92,10 @@ def _need(condition: object, message: str) -> None:
 def _takes_tools(text: Text) -> bool:
     tool = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
     try:
-        return f'{CALL}\n{{"name"' in text.render_chat([{"role": "user", "content": "Hello"}], [tool])
+        prompt = text.render_chat([{"role": "user", "content": "Hello"}], [tool])
     except Refused:
         return False
+    return any(f"{CALL}\n{start}" in prompt for start in ('{"name"', "<function="))
 
 
 def _message(message: Message) -> dict[str, Any]:

@@ -1,11 +1,16 @@
 """What a reply's text holds, found as it arrives: a stop string, Qwen's reasoning, and Qwen's tool calls."""
 
 import json
+import re
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
+_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*?)</function>(?=\s*(</tool_call>|$))", re.S)
+_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|$))", re.S)
+_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as the template itself writes them
 
 Delta = dict[str, Any]  # any of content, reasoning_content and tool_calls
 
@@ -34,7 +39,7 @@ class Stops:
 class Fields:
     """Sorts text into the fields of a message. The result does not depend on how the text is split."""
 
-    def __init__(self, state: str, tools: bool = False) -> None:
+    def __init__(self, state: str, tools: Sequence[Any] = ()) -> None:
         """`state` is "start" where reasoning may come first, "reasoning_content" inside it, or "content"."""
         self._state, self._tools, self._text = state, tools, ""
         self._trim = state == "reasoning_content"  # drop the blank lines that follow a tag
@@ -77,8 +82,8 @@ class Fields:
         return found >= 0
 
     def _call(self, delta: Delta, last: bool) -> bool:
-        """A call is sent whole. One that never becomes valid JSON is sent as the text that it is."""
-        if (last or END_CALL in self._text) and (parsed := _parse_call(self._text)):
+        """A call is sent whole. One that never becomes valid is sent as the text that it is."""
+        if (last or END_CALL in self._text) and (parsed := _parse_call(self._text, self._tools)):
             function, rest = parsed
             if rest.startswith(END_CALL) or (last and END_CALL.startswith(rest)):
                 call = {"index": self.calls, "id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
@@ -90,17 +95,49 @@ class Fields:
         return False
 
 
-def _parse_call(text: str) -> tuple[dict[str, str], str] | None:
-    """The function, and the text after its JSON."""
+def _parse_call(text: str, tools: Sequence[Any]) -> tuple[dict[str, str], str] | None:
+    """The function, and the text after it."""
     body = text.partition(CALL)[2].lstrip()
     try:
-        call, end = json.JSONDecoder().raw_decode(body)
+        call, end = _tagged_call(body, tools) or json.JSONDecoder().raw_decode(body)
         name, arguments = call["name"], call.get("arguments", {})
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False, allow_nan=False)}
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
     return (function, body[end:].lstrip()) if isinstance(name, str) and isinstance(arguments, dict) else None
+
+
+def _tagged_call(body: str, tools: Sequence[Any]) -> tuple[dict[str, Any], int] | None:
+    """Qwen3.5's form. A value is bare text, so only the tool's schema tells 7 from "7"."""
+    if not (found := _FUNCTION.match(body)) or _PARAMETER.sub("", found[2]).strip():
+        return None
+    properties: dict[str, Any] = {}
+    for tool in tools:
+        match tool["function"]:
+            case {"name": name, "parameters": {"properties": dict(declared)}} if name == found[1]:
+                properties = declared
+    arguments = {name: _typed(text, _types(properties.get(name))) for name, text in _PARAMETER.findall(found[2])}
+    return {"name": found[1], "arguments": arguments}, found.end()
+
+
+def _typed(text: str, types: list[Any]) -> Any:
+    with suppress(ValueError):
+        value = json.loads(_PYTHON.get(text, text))
+        if "string" not in types or (value is None and "null" in types):
+            return value
+    return text
+
+
+def _types(schema: Any) -> list[Any]:
+    match schema:
+        case {"type": kinds}:
+            return kinds if isinstance(kinds, list) else [kinds]
+        case {"anyOf": [*options]} | {"oneOf": [*options]}:
+            return [kind for option in options for kind in _types(option)]
+        case {"enum": [str(), *_]}:
+            return ["string"]
+    return []
 
 
 def _safe_length(text: str, tags: Sequence[str]) -> int:

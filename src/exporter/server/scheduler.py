@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mobius.components.errors import Refused
+from mobius.exporter.runtime.drafts import HeadEngine
 from mobius.exporter.runtime.engine import Engine, Request, Sampling
 from mobius.exporter.runtime.pool import Pool
 
@@ -79,7 +80,8 @@ class Scheduler:
 
     def _stretch(self, job: Job) -> Sampling:
         whole, done = job.sampling, len(job.reply)
-        most = min(whole.max_generated_tokens - done, max(done, FIRST_STRETCH * self.pool.block_size))
+        reread = len(job.prompt) if isinstance(self.engine, HeadEngine) else 0  # which has no prefix cache
+        most = min(whole.max_generated_tokens - done, max(done + reread, FIRST_STRETCH * self.pool.block_size))
         least = min(most, max(0, (whole.min_generated_tokens or 0) - done))
         seed = None if whole.seed is None else (whole.seed + done) % 2**64
         return replace(whole, max_generated_tokens=most, min_generated_tokens=least, seed=seed)
