@@ -104,9 +104,10 @@ def check_near_ties(source, folder, bound):
             known.append(tokens + plain.generate([tokens], Sampling(COUNT))[0])
         return next(x for x in known if x[: len(tokens)] == tokens)[len(tokens) :]
 
-    engine = drafts.start(folder, False, POOL)
-    for (kind, rights), prompts in itertools.product(KINDS.items(), (PROMPTS[:1], PROMPTS)):
-        before, replies = counts(engine), drafted(engine, prompts, Sampling(COUNT), guess, rights)
+    engine, batches = drafts.start(folder, False, POOL), (PROMPTS[1:], PROMPTS[:1], PROMPTS)
+    for kind, rights in KINDS.items():
+        before, prompts = counts(engine), list(itertools.chain(*batches))
+        replies = [reply for batch in batches for reply in drafted(engine, batch, Sampling(COUNT), guess, rights)]
         accepted, proposed = (now - then for now, then in zip(counts(engine), before, strict=True))
         low, high = {"right": (0.4, 1), "wrong": (0, 0.02), "partly right": (0.2, 0.7)}[kind]
         assert low <= accepted / proposed <= high, kind
