@@ -103,13 +103,15 @@ import pathlib, sys, numpy
 from mobius.exporter.runtime.bench import gpu_memory
 from mobius.exporter.runtime.engine import Engine, Sampling
 idle, blocks, random = gpu_memory(), int(sys.argv[2]), numpy.random.default_rng(0)
-engine = Engine(pathlib.Path(sys.argv[1]), {"engine": {"dynamic_batching": {"num_blocks": blocks}}} if blocks else {})
+budgeted = {"engine": {"dynamic_batching": {"num_blocks": blocks, "max_batch_size": 64}}}
+engine = Engine(pathlib.Path(sys.argv[1]), budgeted if blocks else {})
+slots = engine.capabilities.configured_max_batch_size
 engine.generate([random.integers(1000, size=min(16000, engine.max_length - 10)).tolist()], Sampling(4, 4))
-for batch in (4, 8, 16, 32):
+for batch in (batch for batch in (4, 8, 16, 32, 64) if batch < slots):
     engine.generate(random.integers(1000, size=(batch, 20)).tolist(), Sampling(2, 2))
-for i in range(64):
-    engine.submit(random.integers(1000, size=30).tolist(), Sampling(3 * i + 3, 3 * i + 3, temperature=0.7, top_p=0.9))
-assert sum(event.finish == "length" for event in engine.run()) == 64
+for length in (3 + i * 192 // slots for i in range(slots)):
+    engine.submit(random.integers(1000, size=30).tolist(), Sampling(length, length, temperature=0.7, top_p=0.9))
+assert sum(event.finish == "length" for event in engine.run()) == slots
 print(gpu_memory() - idle)
 """
     return int(subprocess.check_output([sys.executable, "-c", script, package, str(blocks)]).split()[-1])

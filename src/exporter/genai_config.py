@@ -12,8 +12,8 @@ FILE = "genai_config.json"
 MODEL, DRAFT_HEAD = "model.onnx", "mtp.onnx"
 
 # The Engine takes this share of 90% of the free memory, and the allocator may round every pool up to twice its size.
-# That leaves over a quarter for activations and captured graphs.
-GPU_UTILIZATION = 0.4
+# That leaves over a third for activations, samplers and captured graphs.
+GPU_UTILIZATION = 0.35
 CPU_POOL_BYTES = 2 << 30
 
 
