@@ -26,6 +26,7 @@ from mobius.exporter.server.orders import Model, Order
 from mobius.exporter.server.replies import Reply
 
 BODY_SECONDS = 60
+QUICK_BYTES = 8192  # such a body is tokenized sooner than a thread would get its turn
 
 
 def create_app(
@@ -88,7 +89,8 @@ class Endpoint:
     async def _answer(self, request: Request, ticket: Ticket, send: Send) -> None:
         start, max_length = time.monotonic(), self.link.limits["max_length"]
         data = await _read_body(request, max(1 << 20, 32 * max_length))
-        order = await asyncio.to_thread(self._order, data, max_length)
+        quick = len(data) < QUICK_BYTES
+        order = self._order(data, max_length) if quick else await asyncio.to_thread(self._order, data, max_length)
         reply, watcher = Reply(self.model, order, ticket), asyncio.create_task(_watch(request, ticket))
         try:
             self.link.submit(ticket, order.prompt, order.sampling, order.open_ended)
