@@ -51,6 +51,13 @@ def test_replies_are_the_same_with_a_good_drafter_and_a_bad_one_rests(folder):
     assert 5 * found["stranger"][0] < found["stranger"][1] < 150  # with no rest, it would send over 400
 
 
+def test_past_the_small_models_context_the_reply_goes_on_without_it(case, folder, tmp_path):
+    mobius.export(case("qwen3-128"), tmp_path, ep="cpu", context_length=len(PROMPTS[1]) + 20)
+    engine = start(folder / "big", tmp_path, POOL)
+    assert engine.generate(PROMPTS[1:], Sampling(60)) == Engine(folder / "big").generate(PROMPTS[1:], Sampling(60))
+    assert counts(engine)[0] > 8
+
+
 def test_run_bench_and_serve_take_a_drafter(folder, tmp_path):
     big, option = folder / "big", ["--draft", folder / "twin"]
     reply = invoke("run", big, "Hello", "--max-tokens", 30, "--no-draft").stdout

@@ -57,6 +57,18 @@ def test_a_split_prefill_and_a_prefix_hit(case, name, ep, dtype, out):
         check_greedy(case(name), dtype, prompt, [event.token for events in steps for event in events])
 
 
+@pytest.mark.parametrize("blocks", [37, 38, None])
+def test_the_longest_prompt_can_come_again(case, out, blocks):
+    """With a prefix hit, the Engine wants room for the prompt twice. On CPU there is that much for a whole context."""
+    mobius.export(case("qwen3.5"), out, ep="cpu", block_size=16, max_batch_size=1, **PAGED)
+    engine, _ = pool.load(out, True, blocks and {"engine": {"dynamic_batching": {"num_blocks": blocks}}})
+    assert engine.max_length == (blocks // 2 * 16 if blocks else 1024)
+    for _ in range(2):
+        engine.submit([5] * (engine.max_length - 1), Sampling(1))
+        *_, last = engine.run()
+    assert last.cached_prompt_tokens >= 256
+
+
 @torch.no_grad()
 def head_logits(checkpoint, dtype, tokens, hidden):
     """The head as Qwen describes it, in transformers' own layer."""
@@ -142,7 +154,7 @@ def test_a_cuda_package_drafts_when_lowered(predictable, out, tmp_path):
 def test_the_heads_pools_leave_room_for_a_whole_context(model, out, kv_cache, monkeypatch):
     monkeypatch.setattr(genai_config, "CPU_POOL_BYTES", 0)
     mobius.export(model, out, ep="cpu", yarn=8, kv_cache=kv_cache, **PAGED)
-    assert Engine(out).max_length == 8 * 1024
+    assert Engine(out).max_length == pool.load(out, False)[0].max_length == 8 * 1024
 
 
 @pytest.mark.parametrize(("name", "batch"), [("qwen3.5-0.8b", 16), ("qwen3.5-27b", 8)])

@@ -28,7 +28,7 @@ def mix_experts(g: Graph, x: Value, logits: Value, count: int, expert: Expert, c
     formats = {matrix.format if matrix else None for index in range(count) for matrix in encoded(index)}
     form = formats.pop() if len(formats) == 1 else None  # one for all, or they stay wide
 
-    @lru_cache(THREADS)
+    @lru_cache(4 * THREADS)  # codes and scales share a pass only while they come from one recipe
     def tensors(index: int) -> dict[str, Weight]:
         if form is None:
             gate, up, down = expert(index)

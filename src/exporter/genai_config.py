@@ -67,7 +67,9 @@ def genai_config(
         if target.cuda:
             pool = _cuda_pool(target.block_size, memory)
         else:
-            pool = cpu_pool(target.context_length, target.block_size, cache.bytes_per_token, head_bytes)
+            longest = target.context_length + target.block_size
+            tokens = 2 * longest if cache.states else target.context_length  # a prefix hit there takes its room twice
+            pool = cpu_pool(tokens, target.block_size, cache.bytes_per_token, head_bytes)
         result["engine"] = {
             "dynamic_batching": {"block_size": target.block_size, "max_batch_size": target.max_batch_size, **pool}
         }

@@ -61,10 +61,15 @@ class Report:
 
 
 def read_prompts(file: Path) -> list[str]:
-    match read_object(file):
+    fix = 'Write it as JSON: {"prompts": ["A text", "Another"]}.'
+    try:
+        values = read_object(file)
+    except Refused as refusal:
+        raise Refused(Problem(refusal.problems[0].cause, fix)) from None
+    match values:
         case {"prompts": [*texts]} if texts and all(isinstance(text, str) and text for text in texts):
             return texts
-    raise Refused(Problem(f"{file} holds no list of prompts.", 'Write it as {"prompts": ["A text", "Another"]}.'))
+    raise Refused(Problem(f"{file} holds no list of prompts.", fix))
 
 
 def bench(

@@ -9,14 +9,14 @@ from pathlib import Path
 import click
 
 from mobius.components.errors import Problem, Refused
-from mobius.exporter.runtime.drafts import start
 from mobius.exporter.runtime.engine import Sampling
+from mobius.exporter.runtime.pool import load
 from mobius.exporter.runtime.text import Message, Text
 
 
 def chat(package: Path, prompt: str | None, max_tokens: int, temperature: float | None, draft: bool | Path) -> None:
     """A model with no chat template continues each prompt as plain text."""
-    engine, text = start(package, draft), Text(package)
+    (engine, _), text = load(package, draft), Text(package)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the terminal's encoding lacks
     messages: list[Message] = []

@@ -43,7 +43,7 @@ class Lookup:
 
     def follow(self, tokens: Sequence[int]) -> None:
         """Catch up with the prompt and the reply so far."""
-        if not (new := "".join(map(chr, tokens[len(self._text) :]))):
+        if not (new := "".join(chr(x % 0x110000) for x in tokens[len(self._text) :])):
             return
         self._text = text = self._text + new
         right = self.matched > 0 and text.startswith(new, self._next)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
-from mobius.components.errors import Problem, Refused, refuse_any
+from mobius.components.errors import Problem, refuse_any
 from mobius.exporter.runtime.drafts import LookupEngine, Turn
-from mobius.exporter.runtime.engine import loading, paged_settings, read_config, uses_cuda
+from mobius.exporter.runtime.engine import is_recurrent, loading, paged_settings, read_config, uses_cuda
+from mobius.exporter.runtime.text import Text
 
 LENGTH = 4
 LONGEST = 8192  # tokens; the small model's cache is allocated whole
@@ -86,19 +86,12 @@ def _check_pair(package: Path, small: Path) -> None:
     ours, theirs, problems = read_config(package), read_config(small), []
     if not paged_settings(ours):
         problems.append(Problem(f"{package} cannot check drafts.", "Export it with --features paged-attention."))
-    if "past_recurrent_names" in theirs["model"]["decoder"].get("inputs", {}):
+    if is_recurrent(theirs):
         problems.append(Problem(f"{small} cannot undo its recurrent state.", "Leave --draft out, and use an MTP head."))
     elif paged_settings(theirs):
         problems.append(Problem(f"{small} is paged, and would draft slowly.", "Export it without paged-attention."))
     if uses_cuda(ours) != uses_cuda(theirs):
         problems.append(Problem(f"{small} is for another device than {package}.", "Export both with the same --ep."))
-    if _vocabulary(package) != _vocabulary(small):
+    if Text(package).vocabulary != Text(small).vocabulary:
         problems.append(Problem(f"{small} has another tokenizer than {package}.", "Draft with a model of its family."))
     refuse_any(problems)
-
-
-def _vocabulary(package: Path) -> dict[str, int]:
-    try:
-        return dict(Tokenizer.from_file(str(package / "tokenizer.json")).get_vocab())
-    except Exception as error:  # tokenizers raises no narrower type
-        raise Refused(Problem(f"{package}'s tokenizer.json does not load: {error}", "Export it again.")) from None

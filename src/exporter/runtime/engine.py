@@ -52,6 +52,10 @@ def paged_settings(config: dict[str, Any]) -> dict[str, Any] | None:
     return settings
 
 
+def is_recurrent(config: dict[str, Any]) -> bool:
+    return "past_recurrent_names" in config["model"]["decoder"].get("inputs", {})
+
+
 def uses_cuda(config: dict[str, Any]) -> bool:
     providers = config["model"]["decoder"].get("session_options", {}).get("provider_options", [])
     return any(name.lower() == "cuda" for provider in providers for name in provider)

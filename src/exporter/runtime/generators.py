@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from mobius.components.errors import MobiusError, Problem
-from mobius.exporter.runtime.engine import Engine, Event, Request, Sampling, paged_settings, read_config
+from mobius.exporter.runtime.engine import Engine, Event, Request, Sampling, is_recurrent, paged_settings, read_config
 
 
 def open_engine(package: Path, overlay: dict[str, Any] | None = None) -> Engine:
     """Whatever serves the package."""
     config = read_config(package)
-    recurrent = "past_recurrent_names" in config["model"]["decoder"].get("inputs", {})
-    return (Generators if recurrent and not paged_settings(config) else Engine)(package, overlay)
+    return (Generators if is_recurrent(config) and not paged_settings(config) else Engine)(package, overlay)
 
 
 class Generators(Engine):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mobius.exporter.runtime.drafts import start
-from mobius.exporter.runtime.engine import Engine, paged_settings, read_config
+from mobius.exporter.runtime.drafts import HeadEngine, start
+from mobius.exporter.runtime.engine import Engine, is_recurrent, paged_settings, read_config
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,11 @@ def load(package: Path, draft: bool | Path = False, overlay: dict[str, Any] | No
     size, context = batching.get("block_size", 256), config["model"]["context_length"]
     # The Engine reveals its pool only as min(context, pool tokens + 1), so it is told of a context that a full batch
     # would fill. Engine.submit still holds each request to the true one.
-    wide = max(context, min((context + size) * batching.get("max_batch_size", 16), 1 << 24))
+    wide = max(context, min((context + size) * max(batching.get("max_batch_size", 16), 2), 1 << 24))
     engine = start(package, draft, {**(overlay or {}), "model": {"context_length": wide}})
     known = engine.capabilities
-    return engine, Pool(known.configured_max_batch_size, -(-(known.max_request_length - 1) // size), size)
+    pool = Pool(known.configured_max_batch_size, -(-(known.max_request_length - 1) // size), size)
+    if is_recurrent(config) and not isinstance(engine, HeadEngine):
+        # With recurrent states, a prefix hit waits for ever unless the pool holds it as well as the whole prompt.
+        engine.max_length = min(engine.max_length, pool.blocks // 2 * size)
+    return engine, pool

@@ -35,6 +35,10 @@ class Text:
     def has_template(self) -> bool:
         return bool(self._templates)
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Plain text gets the special tokens that the tokenizer adds to it. A rendered chat has its own."""
         try:

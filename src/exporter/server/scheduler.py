@@ -80,7 +80,7 @@ class Scheduler:
 
     def _stretch(self, job: Job) -> Sampling:
         whole, done = job.sampling, len(job.reply)
-        reread = len(job.prompt) if isinstance(self.engine, HeadEngine) else 0  # which has no prefix cache
+        reread = len(job.prompt) if isinstance(self.engine, HeadEngine) and whole.seed is None else 0  # no prefix cache
         most = min(whole.max_generated_tokens - done, max(done + reread, FIRST_STRETCH * self.pool.block_size))
         least = min(most, max(0, (whole.min_generated_tokens or 0) - done))
         seed = None if whole.seed is None else (whole.seed + done) % 2**64
