@@ -7,14 +7,15 @@ All three get the same threads. Needs the cpu and verify extras, and an idle mac
 
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import mobius
-from mobius.exporter.cli.bench import describe
 from mobius.exporter.runtime.bench import Load, bench
 
 ONE, MANY = Load(1, 128, 64), Load(16, 128, 64)
-LOADS = [ONE, MANY, Load(1, 2048, 64)]
+LOADS = [ONE, MANY]
+TURNS = 5
 RATIOS = [
     (("dynamic", ONE), ("builder", ONE)),
     (("paged", ONE), ("dynamic", ONE)),
@@ -31,15 +32,17 @@ def main(checkpoint, folder):
     with Path(folder, "builder.log").open("w") as log:
         paths = ["-o", packages["builder"], "-c", Path(folder, "builder-cache")]
         subprocess.run([*builder, *paths], stdout=log, stderr=log, check=True)
-    reports = bench(list(packages.values()), LOADS, repeats=3)
-    print(describe(reports), end="\n\n")
-    warm = {(Path(report.package).name, x.load): x.warm for report in reports for x in report.results}
+    # The packages take turns, since a CPU's speed drifts over minutes.
+    runs = defaultdict(list)
+    for report in bench(list(packages.values()) * TURNS, LOADS, repeats=1):
+        for result in report.results:
+            runs[Path(report.package).name, result.load].append(result.warm)
+    warm = {key: sorted(timings, key=lambda x: x.tokens_per_second)[TURNS // 2] for key, timings in runs.items()}
+    for (name, load), timing in warm.items():
+        print(f"{name}, {load}: {timing.tokens_per_second:.1f} tokens/s, {timing.step_ms:.1f} ms a step")
     for ours, other in RATIOS:
         names = " over ".join(f"{name} ({load.concurrency} at once)" for name, load in (ours, other))
-        line = f"Tokens/s, {names}: {warm[ours].tokens_per_second / warm[other].tokens_per_second:.2f}x"
-        if other[1] is ONE:  # a dynamic package serves many requests a few at a time, so its step says too little
-            line += f"; decoding alone, {ours[1].concurrency * warm[other].per_token_ms / warm[ours].per_token_ms:.2f}x"
-        print(line)
+        print(f"Tokens/s, {names}: {warm[ours].tokens_per_second / warm[other].tokens_per_second:.2f}x")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,19 +43,21 @@ class Shard:
             self.header = file.read(length)
 
     def entries(self) -> Iterator["Entry"]:
-        """The tensors, which must cover the rest of the file exactly."""
-        header = parse_object(self.header, f"The header of {self.name}")
+        """The tensors, which must cover the rest of the file exactly. Call it once: it lets the header go."""
+        header, start = parse_object(self.header, f"The header of {self.name}"), 8 + len(self.header)
+        del self.header
         header.pop("__metadata__", None)
         for name, info in header.items():
             if not (is_plain(name) and _well_formed(info)):
                 cause = f"{self.name} gives tensor {name[:MAX_NAME]!r} an impossible name, type, shape or place."
                 raise Refused(Problem(cause, _AGAIN))
-        size, start, end = self._size, 8 + len(self.header), 0
+        size, end, shapes = self._size, 0, dict[tuple[int, ...], tuple[int, ...]]()
         for name, info in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if info["data_offsets"][0] != end:
                 cause = f"{self.name} is damaged: tensor {name} does not start where the last one ends."
                 raise Refused(Problem(cause, _AGAIN))
-            yield Entry(name, info["dtype"], tuple(info["shape"]), self, start + end)
+            shape = shapes.setdefault(shape := tuple(info["shape"]), shape)  # thousands of experts share a few
+            yield Entry(name, sys.intern(info["dtype"]), shape, self, start + end)
             end = info["data_offsets"][1]
         if size != start + end:
             state = "truncated" if size < start + end else "damaged"
