@@ -43,14 +43,21 @@ EXPORTS = {
 LOADS = [Load(1, 512, 128), Load(16, 512, 128), Load(128, 512, 128)]
 
 
-def export(name):
-    start = time.perf_counter()
-    with Path(f"{name}.log").open("w") as log:
-        process = subprocess.Popen([part.format(out=name) for part in EXPORTS[name]], stdout=log, stderr=log)
+def timed(command, out, code=0):
+    """Seconds, CPU seconds and peak bytes of a command that writes `out`, and that must exit with `code`."""
+    with (log := Path(f"{out}.log")).open("w") as file:
+        start = time.perf_counter()
+        process = subprocess.Popen([part.format(out=out) for part in command], stdout=file, stderr=file)
         _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"The export failed; see {log.name}.")
-    print(f"{name}: exported in {time.perf_counter() - start:.2f} s, at {usage.ru_maxrss / 1024:,.0f} MiB", flush=True)
+        seconds = time.perf_counter() - start
+    if (found := os.waitstatus_to_exitcode(status)) != code:
+        sys.exit(f"{' '.join(process.args)} exited with {found}:\n{log.read_text()[-2000:]}")
+    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+
+
+def export(name):
+    seconds, _, peak = timed(EXPORTS[name], name)
+    print(f"{name}: exported in {seconds:.2f} s, at {peak / 2**20:,.0f} MiB", flush=True)
 
 
 def compare(names, loads=LOADS):

@@ -8,15 +8,13 @@ The folder needs room for twice the checkpoint, and for 10 GB. What is made in i
 import argparse
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from against_builder import BUILDER, EXPORTS, PAGED
+from against_builder import BUILDER, EXPORTS, PAGED, timed
 
 MOBIUS = [sys.executable, "-c", "from mobius.exporter.cli import main; main()"]
 
@@ -51,16 +49,10 @@ def measure(name, command, runs, code=0):
     """Prints a row, and returns the median of the seconds."""
     results = []
     for _ in range(runs):
-        with Path("log").open("w") as log:
-            start = time.perf_counter()
-            process = subprocess.Popen([part.format(out="out") for part in command], stdout=log, stderr=log)
-            _, status, usage = os.wait4(process.pid, 0)
-            results.append((time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6))
-        if os.waitstatus_to_exitcode(status) != code:
-            sys.exit(f"{name} exited with {os.waitstatus_to_exitcode(status)}:\n{Path('log').read_text()[-2000:]}")
+        results.append(timed(command, "out", code))
         shutil.rmtree("out", ignore_errors=True)
     seconds, cpu, peak = map(median, zip(*results, strict=True))
-    print(f"{name:48}{seconds:7.2f} s{cpu:8.2f} s of CPU{peak:8,.0f} MB", flush=True)
+    print(f"{name:48}{seconds:7.2f} s{cpu:8.2f} s of CPU{peak / 1e6:8,.0f} MB", flush=True)
     return seconds
 
 

@@ -5,11 +5,12 @@ from pathlib import Path
 import onnx_ir as ir
 
 from mobius.exporter import genai_config
-from mobius.exporter.genai_config import DRAFT_HEAD, MODEL
+from mobius.exporter.genai_config import HEAD_MODEL, MODEL
 from mobius.exporter.jsonfile import encode, read_object
+from mobius.exporter.runtime.engine import uses_cuda
 from mobius.exporter.writer import write_model
 
-FILES = DRAFT_HEAD, f"{DRAFT_HEAD}.data"
+FILES = HEAD_MODEL, f"{HEAD_MODEL}.data"
 
 
 def write_head(head: ir.Model, folder: Path) -> None:
@@ -18,16 +19,16 @@ def write_head(head: ir.Model, folder: Path) -> None:
     names = [name for name in head.graph.initializers if name.startswith(("embed_tokens.", "lm_head."))]
     for name in names:
         head.graph.initializers[name].const_value = ir.tensor([0], name=name)  # until the head's own are written
-    write_model(head, folder, name=DRAFT_HEAD)
-    head = ir.load(folder / DRAFT_HEAD)
+    write_model(head, folder, name=HEAD_MODEL)
+    head = ir.load(folder / HEAD_MODEL)
     for name in names:
         head.graph.initializers[name].const_value = tensor = stored[name].const_value
         if isinstance(tensor, ir.ExternalTensor):
             place = {"data_file": str(tensor.location), "offset": str(tensor.offset), "length": str(tensor.length)}
             shared.append({"name": name, **place, "data_type": int(tensor.dtype), "shape": tensor.shape.numpy()})
-    ir.save(head, folder / DRAFT_HEAD)
+    ir.save(head, folder / HEAD_MODEL)
     config = read_object(folder / genai_config.FILE)
-    if config["model"]["decoder"]["session_options"]["provider_options"]:  # GenAI shares tensors only on a device
+    if uses_cuda(config):  # GenAI shares tensors only on a device
         for graph in ("decoder", "mtp"):
             config["model"][graph]["shared_initializers"] = shared
         (folder / genai_config.FILE).write_bytes(encode(config))

@@ -9,7 +9,7 @@ from mobius.tasks.config import DecoderConfig
 from mobius.tasks.task import Target
 
 FILE = "genai_config.json"
-MODEL, DRAFT_HEAD = "model.onnx", "mtp.onnx"
+MODEL, HEAD_MODEL = "model.onnx", "mtp.onnx"
 
 # The Engine takes this share of 90% of the free memory, and the allocator may round every pool up to twice its size.
 # That leaves over a third for activations, samplers and captured graphs.
@@ -108,7 +108,7 @@ def _add_draft_head(model: dict[str, Any]) -> None:
     decoder = model["decoder"]
     decoder["outputs"]["hidden_states"] = "hidden_states"
     model["mtp"] = {
-        "filename": DRAFT_HEAD,
+        "filename": HEAD_MODEL,
         "num_hidden_layers": 1,
         **{key: decoder[key] for key in ("num_key_value_heads", "head_size")},
         "main_hidden_states": "hidden_states",

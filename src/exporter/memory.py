@@ -119,12 +119,10 @@ def _session_arena(config: DecoderConfig, target: Target) -> int:
 
 
 def _activations(layer: Layer, hidden: int, target: Target) -> int:
-    attention, mlp, width = layer.attention, layer.mlp, 4 * hidden
-    if isinstance(attention, GatedDelta):
-        width += 4 * attention.channels
-    else:
-        heads = attention.heads
-        width += 2 * (heads.query + heads.key_value) * heads.size
+    attention, mlp = layer.attention, layer.mlp
+    assert not isinstance(attention, GatedDelta)  # preflight refuses a budget for those
+    heads = attention.heads
+    width = 4 * hidden + 2 * (heads.query + heads.key_value) * heads.size
     if isinstance(attention, LatentAttention):
         width += 4 * heads.query * (attention.latent_heads if target.absorbed else heads).size
     if not isinstance(mlp, Experts):

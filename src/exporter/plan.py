@@ -131,9 +131,8 @@ class Plan:
         extra = (f"layers.{len(config.layers) + i}" for i in range(config.prediction_layers))
         # Only a prediction layer has this tensor. Any other layer past the last means that config.json is wrong.
         layers = [layer for layer in extra if f"{layer}.eh_proj.weight" in names]
-        roots = {name.partition(".")[0] for name in names}
-        parts = roots & set(config.attachments) - ({DRAFT_HEAD} if config.draft_layer else set())
-        return [*layers, *sorted(parts)]
+        spare = (root for root in config.attachments if root != DRAFT_HEAD or not config.draft_layer)
+        return [*layers, *(root for root in spare if any(name.partition(".")[0] == root for name in names))]
 
 
 def _has_one_layer_head(checkpoint: Checkpoint) -> bool:

@@ -127,7 +127,7 @@ def measure(
 
 def encode_prompts(package: Path, texts: Sequence[str]) -> list[list[int]]:
     text = Text(package)
-    return [text.encode_chat([{"role": "user", "content": x}]) if text.has_template else text.encode(x) for x in texts]
+    return [text.encode_prompt([{"role": "user", "content": x}]) for x in texts]
 
 
 def _time(engine: Engine, load: Load, random: np.random.Generator) -> Timing:

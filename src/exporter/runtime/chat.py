@@ -15,7 +15,6 @@ from mobius.exporter.runtime.text import Message, Text
 
 
 def chat(package: Path, prompt: str | None, max_tokens: int, temperature: float | None, draft: bool | Path) -> None:
-    """A model with no chat template continues each prompt as plain text."""
     (engine, _), text = load(package, draft), Text(package)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the terminal's encoding lacks
@@ -23,8 +22,7 @@ def chat(package: Path, prompt: str | None, max_tokens: int, temperature: float 
     for content in _typed_lines() if prompt is None else [prompt]:
         messages.append({"role": "user", "content": content})
         # The whole conversation goes in again, since a template may rewrite earlier turns. The prefix cache holds most.
-        tokens = text.encode_chat(messages) if text.has_template else text.encode(content)
-        engine.submit(tokens, Sampling(max_tokens, temperature=temperature))
+        engine.submit(text.encode_prompt(messages), Sampling(max_tokens, temperature=temperature))
         decode, pieces, finish = text.decoder(), [], None
         for event in engine.run():
             finish = event.finish

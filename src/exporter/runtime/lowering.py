@@ -12,7 +12,7 @@ from mobius.components.graph import CONTRIB, Graph, Value
 from mobius.components.initializer import IR_TYPES
 from mobius.components.tensors import Weight, cast
 from mobius.exporter import draft_head, genai_config
-from mobius.exporter.genai_config import DRAFT_HEAD
+from mobius.exporter.genai_config import HEAD_MODEL
 from mobius.exporter.jsonfile import encode
 from mobius.exporter.runtime.engine import paged_settings, read_config
 from mobius.exporter.writer import DATA, weight_sizes, write_model
@@ -24,7 +24,7 @@ _FLOATS = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16, ir.DataType.FLOAT)
 def lower_package(package: Path, folder: Path) -> None:
     """Write into `folder` the same graph and weights, widened to f32, with each CUDA-only op in standard ops."""
     model = _lower(ir.load(package / genai_config.MODEL).graph)
-    head = _lower(ir.load(package / DRAFT_HEAD).graph) if "mtp" in (config := read_config(package))["model"] else None
+    head = _lower(ir.load(package / HEAD_MODEL).graph) if "mtp" in (config := read_config(package))["model"] else None
     weights = (weight_sizes(head) if head else {}) | weight_sizes(model)
     size, free = sum(weights.values()), shutil.disk_usage(folder).free
     if size > free:

@@ -65,6 +65,10 @@ class Text:
     def encode_chat(self, messages: list[Message], tools: list[Any] | None = None, **variables: Any) -> list[int]:
         return self.encode(self.render_chat(messages, tools, **variables), add_special_tokens=False)
 
+    def encode_prompt(self, messages: list[Message]) -> list[int]:
+        """A model with no chat template continues the last message as plain text."""
+        return self.encode_chat(messages) if self.has_template else self.encode(messages[-1]["content"])
+
     def decoder(self) -> Callable[[int], str]:
         """A function from each next token to the text that it completes, which is empty inside a character."""
         # Tokens are decoded behind a letter, since some tokenizers drop the space that a text starts with.
