@@ -43,7 +43,12 @@ GEOMETRIES = {
     "qwen3-1.7b": sizes("qwen3", 28, 2048, 6144, 16, 8, **QWEN3, tie_word_embeddings=True),
     "qwen3-4b": sizes("qwen3", 36, 2560, 9728, 32, 8, **QWEN3, tie_word_embeddings=True),
     "qwen3-8b": sizes("qwen3", 36, 4096, 12288, 32, 8, **QWEN3),
+    "qwen2.5-0.5b": sizes("qwen2", 24, 896, 4864, 14, 2, 151936, 32768, rope_theta=1e6, tie_word_embeddings=True),
     "qwen2.5-7b": sizes("qwen2", 28, 3584, 18944, 28, 4, 152064, 32768, rope_theta=1e6),
+    "llama-3.2-1b": sizes("llama", 16, 2048, 8192, 32, 8, 128256, 131072, rope_theta=5e5, tie_word_embeddings=True),
+    "mistral-7b": sizes("mistral", 32, 4096, 14336, 32, 8, 32000, 32768, sliding_window=4096),
+    "phi-3-mini": sizes("phi3", 32, 3072, 8192, 32, 32, 32064, 4096, sliding_window=2047),
+    "minicpm3-4b": sizes("minicpm3", 62, 2560, 6400, 40, 40, 73448, 32768),
     "qwen3-30b-a3b": sizes("qwen3_moe", 48, 2048, 6144, 32, 4, **QWEN3, norm_topk_prob=True),
     "deepseek-v2-lite": {
         **sizes("deepseek_v2", 27, 2048, 10944, 16, 16, 102400, 163840),
@@ -58,6 +63,7 @@ GEOMETRIES = {
         "qwen3_5", 24, 1024, 3584, 8, 2, **QWEN3_5, linear_num_value_heads=16, tie_word_embeddings=True
     ),
     "qwen3.5-27b": sizes("qwen3_5", 64, 5120, 17408, 24, 4, **QWEN3_5, linear_num_value_heads=48),
+    "qwen3.5-35b-a3b": sizes("qwen3_5_moe", 40, 2048, 512, 16, 2, **QWEN3_5),
 }
 
 
