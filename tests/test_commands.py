@@ -233,6 +233,16 @@ def test_run_and_bench_take_a_dynamic_hybrid_package(case, tmp_path):
     assert invoke("bench", tmp_path / "dynamic", "--concurrency", 2, "--prompt-tokens", 8).exit_code == 0
 
 
+def test_run_reads_a_long_prompt_in_small_steps(looping, tmp_path, monkeypatch):
+    shutil.copytree(looping, out := tmp_path / "out")
+    batching = {"num_blocks": 16, "max_batch_size": 1024, "max_scheduled_tokens": 4096}
+    edit_json(out / "genai_config.json", engine={"dynamic_batching": batching})
+    step, steps = Engine.step, []
+    monkeypatch.setattr(Engine, "step", lambda self: steps.append(self) or step(self))
+    assert invoke("run", out, "abcdefghijk" * 50, "--max-tokens", 1).stdout == "a\n"
+    assert len(steps) == 2
+
+
 def test_run_drafts_unless_told_not_to(looping, monkeypatch):
     step, steps = Engine.step, []
     monkeypatch.setattr(Engine, "step", lambda self: steps.append(self) or step(self))

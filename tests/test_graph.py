@@ -7,10 +7,12 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime_genai as og
 import pytest
 import torch
-from checkpoints import CASES, edit_json, edit_tensors
+from checkpoints import CASES, edit_json, edit_tensors, make_checkpoint
+from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 from random_models import GEOMETRIES, hollow_checkpoint
 from traces import SEQUENCES, load_reference, regrets
@@ -42,8 +44,9 @@ def test_a_cuda_layer_is_the_eight_fused_nodes(case, name, bias, tmp_path):
         "SwiGLU",
         "MatMul",
     ]
-    assert layer[2 + len(bias)].input[16] == "attention_metadata"
-    assert [graph.node[-2].input[1], graph.node[-1].output[0]] == ["logits_indices", "logits"]
+    assert layer[2 + len(bias)].input[16]
+    pruned = [node.output[0] for node in graph.node if "logits_indices" in node.input]
+    assert layer[-4].input[:2] == pruned  # the last MLP sees only the rows that need logits
     session = json.loads((tmp_path / "genai_config.json").read_text())["model"]["decoder"]["session_options"]
     assert session["provider_options"] == [{"cuda": {"enable_cuda_graph": "1"}}]
 
@@ -60,6 +63,35 @@ def test_every_cuda_node_fits_its_schema(case, features, tmp_path):
             assert schema.min_output <= len(node.output) <= schema.max_output, node.name
             assert {key for key, x in schema.attributes.items() if x.required} <= {x.name for x in node.attribute}
             assert all(int(schema.attributes[x.name].type) == x.type for x in node.attribute), node.name
+
+
+@pytest.mark.parametrize(
+    ("new", "split"),
+    [([8], True), ([3, 3], True), ([8] * 4, True), ([1, 1], False), ([9], False), ([3, 1], False), ([8] * 5, False)],
+)
+def test_a_small_even_step_reaches_attention_token_by_token(new, split, tmp_path):
+    """Qwen3's K and V take 4 KiB a token in each layer, so the limit is 32 tokens."""
+    source = make_checkpoint(tmp_path / "source", "qwen3", head_dim=128, num_attention_heads=8, num_key_value_heads=8)
+    graph = exported(source, tmp_path / "out", features=PAGED)
+    node = next(node for node in graph.node if node.op_type == "PagedAttention")
+    past, table = 100 * np.arange(1, len(new) + 1), np.arange(3 * len(new)).reshape(-1, 3)
+    layout = {"cumulative_sequence_lengths": np.cumsum([0, *new]), "past_sequence_lengths": past, "block_table": table}
+    layout["attention_metadata"] = [max(new), 768, 1]
+    feed = {name: np.int32(x) for name, x in layout.items()} | {"input_ids": np.zeros(sum(new), np.int64)}
+    model = ir.load(tmp_path / "out" / "model.onnx")
+    model.graph = ir.convenience.extract(model.graph, list(feed), [node.input[i] for i in (5, 6, 7, 16)])
+    expected = list(layout.values())
+    if split:
+        positions = [first + i for first, count in zip(past, new, strict=True) for i in range(count)]
+        expected = [range(sum(new) + 1), positions, table.repeat(new, axis=0), [1, 768, 1]]
+    found = ReferenceEvaluator(ir.to_proto(model)).run(None, feed)
+    assert [x.tolist() for x in found] == [np.array(x).tolist() for x in expected]
+
+
+@pytest.mark.parametrize(("length", "windows"), [(256, []), (257, [256, 256])])
+def test_a_window_that_no_request_can_outgrow_is_left_out(case, length, windows, tmp_path):
+    graph = exported(case("mistral-page-window"), tmp_path, features=PAGED, context_length=length)
+    assert [x.i for node in graph.node for x in node.attribute if x.name == "local_window_size"] == windows
 
 
 def test_experts_are_one_node_and_the_latent_cache_is_narrow(case, tmp_path):

@@ -1,6 +1,8 @@
 """The CUDA kernels against fp32 transformers. The bound is 1.25 times transformers' own error at the same dtype."""
 
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -107,14 +109,35 @@ def test_one_layer_at_a_true_geometry(name, dtype, tmp_path):
     check_engine(checkpoint, dtype, tmp_path / "paged")
 
 
+def test_experts_are_as_right_when_run_leaves_them_untuned(case, dtype, tmp_path, monkeypatch):
+    """The runtime reads the switch once in a process."""
+    monkeypatch.setenv("ORT_FORCE_DETERMINISTIC_MOE", "1")
+    mobius.export(case("qwen3-moe"), tmp_path / "paged", features=PAGED, dtype=dtype)
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        fresh.submit(check_engine, case("qwen3-moe"), dtype, tmp_path / "paged").result()
+
+
+def test_drafts_reach_the_kernel_that_decodes(case, dtype, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO", "1")
+    mobius.export(case("qwen3-128"), tmp_path, features=PAGED, dtype=dtype)
+    engine, used = open_engine(tmp_path, {"engine": {"dynamic_batching": {"num_blocks": 64}}}), []
+    request = engine.submit(SEQUENCES[0].tolist(), Sampling(40))
+    for drafts in ([], [], [1] * 7, [1] * 4):
+        if drafts:
+            engine.propose(request, drafts)
+        engine.step()
+        used.append(kernels(capfd))
+    assert used[1] and used[1] == used[2] == used[3], used
+
+
+def kernels(capfd):
+    return {line.rpartition("SdpaKernel=")[2] for line in capfd.readouterr().out.splitlines() if "SdpaKernel" in line}
+
+
 def test_the_switch_really_turns_cudnn_off(case, dtype, cudnn, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO", "1")
     mobius.export(case("qwen2-128"), tmp_path, features=PAGED, dtype=dtype)
     graph_trace(tmp_path)
-    kernels = {
-        line.rpartition("SdpaKernel=")[2] for line in capfd.readouterr().out.splitlines() if "SdpaKernel" in line
-    }
-    assert kernels
-    assert any("CUDNN" in kernel for kernel in kernels) == (cudnn and torch.cuda.get_device_capability() >= (9, 0)), (
-        kernels
-    )
+    used = kernels(capfd)
+    assert used
+    assert any("CUDNN" in kernel for kernel in used) == (cudnn and torch.cuda.get_device_capability() >= (9, 0)), used

@@ -10,12 +10,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from mobius.components.dtypes import Array, DType
+from mobius.components.layout import Layout, token_by_token
 from mobius.components.norm import Norm
 from mobius.components.rope import Rope, rope_tables
 from mobius.components.tensors import computed
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Shape, Value
+
+REREAD_BYTES = 128 << 10  # of one layer's cache, for each token of context
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Cache(ABC):
     def __init__(self, g: Graph, rope: Rope, context_length: int) -> None:
         self._g = g
         self.dtype = g.dtype
-        self._rope = rope
+        self._rope, self._length = rope, context_length
         self._tables = rope_tables(g, rope, context_length)
         self.buffers: list[Heads] = []
         self.states: dict[int, tuple[State, ...]] = {}  # by layer; the other layers have the buffers
@@ -127,13 +130,17 @@ class Cache(ABC):
         name = str(past.name).replace("past_key_values", "present")
         self._g.output(name, present, self.dtype, self._buffer_shape(heads, "total_sequence_length"))
 
+    def _window(self, heads: Heads) -> int | None:
+        """One that no request can outgrow would only rule out the fastest kernels."""
+        return heads.window if heads.window and heads.window < self._length else None
+
     def _attributes(self, heads: Heads) -> dict[str, Any]:
         attributes = {
             "num_heads": heads.query,
             "kv_num_heads": heads.key_value,
             "do_rotary": 1,
             "rotary_interleaved": int(self._rope.interleaved),
-            "local_window_size": heads.window,
+            "local_window_size": self._window(heads),
             "qk_norm_epsilon": heads.qk_norm and heads.qk_norm.eps,
             "scale": heads.scale,
         }
@@ -153,20 +160,20 @@ class PagedCache(Cache):
         super().__init__(g, rope, context_length)
         self._narrowing, self.dtype = narrowing, narrowing.dtype if narrowing else g.dtype
         self.input_ids = g.input("input_ids", "int64", ["num_tokens"])
-        self._layout = (
+        self._layout = Layout(
             g.input("cumulative_sequence_lengths", "int32", ["batch_size_plus_one"]),
             g.input("past_sequence_lengths", "int32", ["batch_size"]),
             g.input("block_table", "int32", ["batch_size", "table_columns"]),
+            g.input("attention_metadata", "int32", [3]),
         )
-        self._metadata = g.input("attention_metadata", "int32", [3])
         self._logits_indices = g.input("logits_indices", "int32", ["num_logits"])
 
     def attend(self, g: Graph, qkv: Value, heads: Heads) -> Value:
         scales = [self._scales(g[name], len(self.buffers) + i, heads) for i, name in enumerate(("key", "value"))]
-        keys, values = self._past(heads), self._past(heads)
+        keys, values, (*places, metadata) = self._past(heads), self._past(heads), self._layout_for(heads)
         y, new_keys, new_values = g.contrib.PagedAttention(
-            *(qkv, None, None, keys, values, *self._layout, *self._tables),
-            *(None, None, *self._qk_norm(g, heads), *scales, self._metadata),
+            *(qkv, None, None, keys, values, *places, *self._tables),
+            *(None, None, *self._qk_norm(g, heads), *scales, metadata),
             outputs=3,
             **dict.fromkeys(("k_quant_type", "v_quant_type") if self._narrowing else (), "PER_CHANNEL"),
             **self._attributes(heads),
@@ -174,6 +181,13 @@ class PagedCache(Cache):
         self._present(keys, new_keys, heads)
         self._present(values, new_values, heads)
         return y
+
+    def _layout_for(self, heads: Heads) -> Layout:
+        """Token by token, a context is read once for each draft, which pays while that is under `REREAD_BYTES`."""
+        g, most = self._g, REREAD_BYTES // (2 * heads.key_value * heads.size * self.dtype.itemsize)
+        if not g.cuda or self._window(heads):  # no kernel spreads a window
+            return self._layout
+        return g.once(("layout", most), lambda: token_by_token(g, self._layout, self.input_ids, self.drafts + 1, most))
 
     def _scales(self, g: Graph, buffer: int, heads: Heads) -> Value | None:
         if (narrowing := self._narrowing) is None:
@@ -186,7 +200,7 @@ class PagedCache(Cache):
 
     @property
     def starts(self) -> Value:
-        return self._layout[0]
+        return self._layout.starts
 
     def capture(self) -> tuple[Value, Value]:
         g = self._g
@@ -211,10 +225,10 @@ class LatentCache(PagedCache):
 
     def attend_latent(self, g: Graph, q: Value, key: Value, heads: Heads, rank: int) -> Value:
         """Append `key` to the next pool. Its first `rank` channels are also the value; RoPE turns the others."""
-        pool = self._past(heads)
+        pool, (*places, metadata) = self._past(heads), self._layout
         y, new_pool = g.contrib.PagedAttention(
-            *(q, key, None, pool, None, *self._layout, *self._tables),
-            *(None, None, None, None, None, None, self._metadata),
+            *(q, key, None, pool, None, *places, *self._tables),
+            *(None, None, None, None, None, None, metadata),
             outputs=2,
             kv_cache_layout="LATENT",
             v_head_size=rank,

@@ -86,9 +86,9 @@ def paged_attention(
     assert k_quant_type == v_quant_type == "PER_CHANNEL"
     op, size, pool_type = g.op, _last_dimension(key_pool), key_pool.dtype
     group, scale = num_heads // kv_num_heads, scale or size**-0.5
-    step = g.once("step", lambda: _Step(g, starts, past, table, key_pool))
+    step = g.once(("step", starts), lambda: _Step(g, starts, past, table, key_pool))
     form = group, kv_num_heads, size, local_window_size
-    count, *batches = g.once(("batches", form), lambda: _plan_batches(g, step, *form))
+    count, *batches = g.once(("batches", starts, form), lambda: _plan_batches(g, step, *form))
 
     def rotate(x: Value, heads: int) -> Value:
         kept, x = op.Split(x, [rotary_offset, size - rotary_offset], axis=3, outputs=2) if rotary_offset else (None, x)

@@ -25,10 +25,9 @@ def build_decoder(g: Graph, config: DecoderConfig, target: Target, narrowing: Na
     paged = LatentCache if config.latent and target.absorbed else PagedCache
     cache = paged(g, rope, length, narrowing) if target.paged else DynamicCache(g, rope, length)
     vocabulary = _vocabulary(g, config)
-    x = _stack(g, config.layers, config.norm, cache, g.scale(vocabulary.embed(cache.input_ids), config.embedding_scale))
-    cache.finish(vocabulary.logits(g.scale(cache.wanted_rows(x), config.logit_scale)), config.vocabulary)
-    if config.draft_layer:
-        g.output("hidden_states", x, g.dtype, ["num_tokens", config.norm.size])
+    x = g.scale(vocabulary.embed(cache.input_ids), config.embedding_scale)
+    x = _stack(g, config.layers, config.norm, cache, x, "hidden_states" if config.draft_layer else None)
+    cache.finish(vocabulary.logits(g.scale(x, config.logit_scale)), config.vocabulary)
     return cache
 
 
@@ -39,9 +38,7 @@ def build_draft_head(g: Graph, config: DecoderConfig, layer: Layer, target: Targ
     token = rms_norm(head["pre_fc_norm_embedding"], vocabulary.embed(cache.input_ids), norm)
     hidden = rms_norm(head["pre_fc_norm_hidden"], g.input("hidden_states", g.dtype, shape), norm)
     x = linear(head, g.op.Concat(token, hidden, axis=-1), 2 * norm.size, {"fc": norm.size}, sensitive=["fc"])
-    x = _stack(head, [layer], norm, cache, x)
-    cache.finish(vocabulary.logits(cache.wanted_rows(x)), config.vocabulary)
-    g.output("hidden_states_out", x, g.dtype, shape)
+    cache.finish(vocabulary.logits(_stack(head, [layer], norm, cache, x, "hidden_states_out")), config.vocabulary)
 
 
 def _vocabulary(g: Graph, config: DecoderConfig) -> Vocabulary:
@@ -49,18 +46,26 @@ def _vocabulary(g: Graph, config: DecoderConfig) -> Vocabulary:
     return Vocabulary(g, config.vocabulary, config.norm.size, tied)
 
 
-def _stack(g: Graph, layers: Sequence[Layer], norm: Norm, cache: Cache, x: Value) -> Value:
+def _stack(g: Graph, layers: Sequence[Layer], norm: Norm, cache: Cache, x: Value, output: str | None) -> Value:
+    """The final states of the rows that need logits. Those of every row are computed only as a named `output`."""
     residual = None
     for index, layer in enumerate(layers):
-        x, residual = decoder_layer(g["layers"][index], layer, norm, cache, x, residual)
-    return add_rms_norm(g["norm"], x, residual, norm)[0]
+        prune = output is None and index == len(layers) - 1
+        x, residual = decoder_layer(g["layers"][index], layer, norm, cache, x, residual, prune)
+    x, _ = add_rms_norm(g["norm"], x, residual, norm)
+    if output is None:
+        return x
+    g.output(output, x, g.dtype, ["num_tokens", norm.size])
+    return cache.wanted_rows(x)
 
 
 def decoder_layer(
-    g: Graph, layer: Layer, norm: Norm, cache: Cache, x: Value, residual: Value | None
+    g: Graph, layer: Layer, norm: Norm, cache: Cache, x: Value, residual: Value | None, prune: bool
 ) -> tuple[Value, Value]:
     """One pre-norm block. Each residual add is fused into the norm that follows it."""
     x, residual = add_rms_norm(g["input_layernorm"], x, residual, norm)
     x = layer.attention.emit(g["linear_attn" if isinstance(layer.attention, GatedDelta) else "self_attn"], x, cache)
+    if prune:
+        x, residual = cache.wanted_rows(x), cache.wanted_rows(residual)
     x, residual = add_rms_norm(g["post_attention_layernorm"], x, residual, norm)
     return layer.mlp.emit(g["mlp"], x), residual

@@ -1,6 +1,7 @@
 """`mobius run`: one reply, or a conversation on standard input."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +16,11 @@ from mobius.exporter.runtime.text import Message, Text
 
 
 def chat(package: Path, prompt: str | None, max_tokens: int, temperature: float | None, draft: bool | Path) -> None:
-    (engine, _), text = load(package, draft), Text(package)
+    # On CUDA, the MoE and integer kernels time their variants at each new size of step: for seconds, if it is large.
+    # One conversation never earns that back. The first can be told not to, and the second get only small steps.
+    os.environ.setdefault("ORT_FORCE_DETERMINISTIC_MOE", "1")
+    engine, _ = load(package, draft, {"engine": {"dynamic_batching": {"max_scheduled_tokens": 512}}})
+    text = Text(package)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the terminal's encoding lacks
     messages: list[Message] = []
