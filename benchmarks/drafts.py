@@ -11,6 +11,7 @@ import copy
 import statistics
 import time
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
 from mobius.exporter.cli.common import table
@@ -111,12 +112,13 @@ def step_ms(engine, prompt, batch, drafts, sampling):
     return 1000 * statistics.median(times[len(times) // 4 :])
 
 
-def step_table(engine, prompt):
+def step_table(engine, prompt, contexts):
     lengths = sorted({min(length, engine.max_drafts) for length in (0, 4, 7)})
     rows = [["Step, ms", *(f"{length} drafts" for length in lengths)]]
-    for batch, sampling in ((1, GREEDY), (1, SAMPLED), (2, GREEDY), (4, GREEDY)):
-        times = [step_ms(engine, prompt, batch, length, sampling) for length in lengths]
-        name = f"batch {batch}" + ", sampled" * (sampling is SAMPLED)
+    cases = {f"batch {batch}": (prompt, batch, GREEDY) for batch in (1, 2, 4)} | {"sampled": (prompt, 1, SAMPLED)}
+    cases |= {f"after {count:,} tokens": (list(islice(cycle(prompt), count)), 1, GREEDY) for count in contexts}
+    for name, (tokens, batch, sampling) in cases.items():
+        times = [step_ms(engine, tokens, batch, length, sampling) for length in lengths]
         rows.append([name, *(f"{ms:.2f} ({ms / times[0]:.2f}x)" for ms in times)])
     return table(rows)
 
@@ -184,9 +186,10 @@ def main():
     parser.add_argument("--draft", type=Path, help="a smaller, dynamic package")
     parser.add_argument("--rounds", type=int, default=3, help="default: 3")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 4, 64], help="default: 1 4 64")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[], help="also time steps after so many tokens")
     args = parser.parse_args()
     (drafting, plain), shapes = engines(args.package, max(4, *args.batches), args.draft or True)
-    print(step_table(plain, encode_prompts(args.package, REUSE)[0]), flush=True)
+    print(step_table(plain, encode_prompts(args.package, REUSE)[0], args.contexts), flush=True)
     if args.draft:
         print(break_even(drafting.drafter, plain, encode_prompts(args.package, REUSE)[0]), flush=True)
     if not args.rounds:

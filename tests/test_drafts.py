@@ -5,6 +5,7 @@ import random
 import shutil
 from collections import Counter
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper
 import mobius
 from mobius.exporter.runtime import drafts, pool
 from mobius.exporter.runtime.bench import encode_prompts
-from mobius.exporter.runtime.draft_lookup import CPU, CUDA, Lookup, best_length
+from mobius.exporter.runtime.draft_costs import CPU, CUDA, SEEN, Costs, Kind
+from mobius.exporter.runtime.draft_lookup import Lookup, best_length
 from mobius.exporter.runtime.engine import Engine, Sampling
 from mobius.exporter.server import warmup
 
@@ -184,19 +186,45 @@ def test_lookup_continues_the_latest_of_the_longest_matches():
     assert (looked_up([5]).matched, len(looked_up([5]).guess(7))) == (0, 7)
 
 
+def chosen(lookups, device, room):
+    return best_length(lookups, Costs(device, 7).up_to(room, Kind(len(lookups), 0, False)))
+
+
 def test_lookup_backs_off_by_batch_and_by_its_record_and_recovers():
     copying, chatting = looked_up([*range(50), *range(20)]), looked_up(range(50))
-    assert best_length([copying], CUDA, 7) == best_length([copying, copying, copying, chatting], CUDA, 7) == 7
-    assert best_length([copying, chatting, chatting, chatting], CUDA, 7) == best_length([chatting], CUDA, 7) == 0
-    assert (best_length([copying], CUDA, 6), best_length([copying], CPU, 6)) == (0, 3)
+    assert chosen([copying], CUDA, 7) == chosen([copying, copying, copying, chatting], CUDA, 7) == 7
+    assert chosen([copying, chatting, chatting, chatting], CUDA, 7) == chosen([chatting], CUDA, 7) == 0
+    assert (chosen([copying], CUDA, 6), chosen([copying], CPU, 6)) == (0, 3)
     # Among eight tokens in random order, short matches abound and mean nothing.
     tokens, lookup, lengths = random.Random(0).choices(range(8), k=2000), Lookup(), []
     tokens += tokens[:40]
     for end in range(1700, len(tokens)):
         lookup.follow(tokens[:end])
-        lengths.append(best_length([lookup], CUDA, 7))
+        lengths.append(chosen([lookup], CUDA, 7))
     assert lengths[:300].count(7) < 30
     assert lengths[-25:] == [7] * 25
+
+
+def test_on_a_gpu_drafts_follow_what_steps_of_their_kind_have_cost(tmp_path, monkeypatch):
+    """By this clock, drafts cost far more after a long prompt, and the first runs of each kind of step stall."""
+    now, seen, step, costs = [0.0], Counter(), Engine.step, {1100: 10, 100: 1.05}
+
+    def timed(self):
+        before, events = counts(self)[1], step(self)
+        seen[length, (drafted := counts(self)[1] > before)] += 1
+        now[0] += (70 if seen[length, drafted] < 3 else 1) * (costs[length] if drafted else 1)
+        return events
+
+    monkeypatch.setattr(Engine, "step", timed)
+    monkeypatch.setattr(drafts, "CPU", CUDA)
+    monkeypatch.setattr(drafts, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    edit_json(looping_checkpoint(tmp_path / "source") / "config.json", max_position_embeddings=2048)
+    mobius.export(tmp_path / "source", tmp_path / "out", features=PAGED, ep="cpu")
+    engine = drafts.start(tmp_path / "out", True)
+    for length in costs:  # the loop's first turn is new, and takes plain steps
+        assert engine.generate([[0] * length + LOOP[-1:]], Sampling(110)) == [LOOP * 10]
+    assert seen[1100, True] == SEEN
+    assert seen[100, True] > 2 * SEEN
 
 
 @pytest.fixture(scope="module")

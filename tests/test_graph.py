@@ -67,10 +67,10 @@ def test_every_cuda_node_fits_its_schema(case, features, tmp_path):
 
 @pytest.mark.parametrize(
     ("new", "split"),
-    [([8], True), ([3, 3], True), ([8] * 4, True), ([1, 1], False), ([9], False), ([3, 1], False), ([8] * 5, False)],
+    [([8], True), ([3, 3], True), ([8] * 2, True), ([1, 1], False), ([9], False), ([3, 1], False), ([8] * 3, False)],
 )
 def test_a_small_even_step_reaches_attention_token_by_token(new, split, tmp_path):
-    """Qwen3's K and V take 4 KiB a token in each layer, so the limit is 32 tokens."""
+    """With 8 K/V heads, the limit is 16 tokens."""
     source = make_checkpoint(tmp_path / "source", "qwen3", head_dim=128, num_attention_heads=8, num_key_value_heads=8)
     graph = exported(source, tmp_path / "out", features=PAGED)
     node = next(node for node in graph.node if node.op_type == "PagedAttention")

@@ -18,8 +18,6 @@ from mobius.components.tensors import computed
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Shape, Value
 
-REREAD_BYTES = 128 << 10  # of one layer's cache, for each token of context
-
 
 @dataclass(frozen=True)
 class Heads:
@@ -183,8 +181,8 @@ class PagedCache(Cache):
         return y
 
     def _layout_for(self, heads: Heads) -> Layout:
-        """Token by token, a context is read once for each draft, which pays while that is under `REREAD_BYTES`."""
-        g, most = self._g, REREAD_BYTES // (2 * heads.key_value * heads.size * self.dtype.itemsize)
+        """Token by token, each draft reads the context again, for each head: so only a few of them gain by it."""
+        g, most = self._g, min(320 // heads.query, 128 // heads.key_value)
         if not g.cuda or self._window(heads):  # no kernel spreads a window
             return self._layout
         return g.once(("layout", most), lambda: token_by_token(g, self._layout, self.input_ids, self.drafts + 1, most))

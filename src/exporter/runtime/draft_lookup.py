@@ -1,8 +1,7 @@
-"""Prompt lookup: guess that a reply goes on as it did where its last tokens came up before. Nothing reads a clock."""
+"""Prompt lookup: guess that a reply goes on as it did where its last tokens came up before."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import accumulate
 from operator import mul
@@ -11,26 +10,6 @@ LONGEST_MATCH = 16  # a longer one is no surer
 DOUBT = 6  # after a match of n tokens, the next is right about n times in n + DOUBT
 MEMORY = 8  # guesses that a request's record spans
 USUAL = 0.6  # the record of a request that does as DOUBT expects
-
-
-@dataclass(frozen=True)
-class Costs:
-    """What drafts add to a step, as a share of a plain one."""
-
-    lengths: tuple[int, ...]
-    fixed: float
-    per_token: float  # for one request. A batch shares part of it.
-
-    def of(self, length: int, batch: int) -> float:
-        return 1 + self.fixed + self.per_token * length * math.sqrt(batch)
-
-    def up_to(self, most: int) -> "Costs":
-        """For a package that can check only so many drafts, or none."""
-        return replace(self, lengths=tuple(sorted({min(length, most) for length in self.lengths} - {0})))
-
-
-CUDA = Costs((7,), 0.25, 0.02)  # one length, since each needs CUDA graphs of its own
-CPU = Costs((1, 3, 7), 0.1, 0.14)
 
 
 class Lookup:
@@ -69,15 +48,14 @@ def _expected(matched: int, length: int) -> float:
     return math.fsum(accumulate((n / (n + DOUBT) for n in range(matched, matched + length)), mul))
 
 
-def best_length(lookups: Sequence[Lookup], costs: Costs, most: int) -> int:
+def best_length(lookups: Sequence[Lookup], costs: Mapping[int, float]) -> int:
     """How many drafts each request should get, which may be none, for the least mean time per token.
 
     By that measure, a request that gains much does not get to slow several that gain nothing.
     """
     best, least = 0, 1.0
-    for length in costs.lengths:
-        if length <= most:
-            steps = sum(1 / (1 + _expected(x.matched, length) * x.record / USUAL) for x in lookups) / len(lookups)
-            if (time := steps * costs.of(length, len(lookups))) < least:
-                best, least = length, time
+    for length, cost in costs.items():
+        steps = sum(1 / (1 + _expected(x.matched, length) * x.record / USUAL) for x in lookups) / len(lookups)
+        if steps * cost < least:
+            best, least = length, steps * cost
     return best

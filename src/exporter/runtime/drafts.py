@@ -1,12 +1,14 @@
 """Speculative decoding: which requests get drafts, and when. The Engine checks them, so they change no reply."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mobius.exporter.genai_config import recurrent_chunk
-from mobius.exporter.runtime.draft_lookup import CPU, CUDA, Lookup, best_length
+from mobius.exporter.runtime.draft_costs import CPU, CUDA, Costs, Kind
+from mobius.exporter.runtime.draft_lookup import Lookup, best_length
 from mobius.exporter.runtime.engine import Engine, Event, Request, Sampling, paged_settings, read_config, uses_cuda
 from mobius.exporter.runtime.generators import open_engine
 
@@ -55,6 +57,7 @@ class Turn:
     tokens: list[int]  # the prompt and the reply so far
     first: int  # the length from which it may have drafts
     limit: int  # the length at which it ends
+    sampled: bool
     lookup: Lookup = field(default_factory=Lookup)
 
     @property
@@ -63,12 +66,17 @@ class Turn:
         return self.limit - len(self.tokens) - 1 if len(self.tokens) >= self.first else 0
 
 
+def _kind(turns: Sequence[Turn]) -> Kind:
+    longest = max(len(turn.tokens) for turn in turns)
+    return Kind(len(turns), (longest >> 10).bit_length(), any(turn.sampled for turn in turns))
+
+
 class LookupEngine(Engine):
     """Gives all requests the same number of drafts or none, since only such a step is replayed as a CUDA graph."""
 
     def __init__(self, package: Path, overlay: dict[str, Any] | None = None) -> None:
         super().__init__(package, overlay)
-        self._costs = (CUDA if uses_cuda(self.config) else CPU).up_to(self.max_drafts)
+        self._costs = Costs(CUDA if uses_cuda(self.config) else CPU, self.max_drafts)
         self._turns: dict[Request, Turn] = {}
 
     def draft_lengths(self, batch: int) -> tuple[int, ...]:
@@ -78,8 +86,9 @@ class LookupEngine(Engine):
     def submit(self, prompt: Sequence[int], sampling: Sampling) -> Request:
         request = super().submit(prompt, sampling)
         limit = min(len(prompt) + sampling.max_generated_tokens, self.max_length)
-        first = len(prompt) + (sampling.min_generated_tokens or 1)
-        self._turns[request] = Turn(list(prompt), first if _takes_drafts(_settings(self, sampling)) else limit, limit)
+        settings = _settings(self, sampling)
+        first = len(prompt) + (sampling.min_generated_tokens or 1) if _takes_drafts(settings) else limit
+        self._turns[request] = Turn(list(prompt), first, limit, sampled=settings["top_k"] != 1)
         return request
 
     def close(self, request: Request) -> None:
@@ -89,9 +98,14 @@ class LookupEngine(Engine):
     def step(self) -> list[Event]:
         turns = self._turns
         if turns and self.draft_lengths(len(turns)) and (room := min(turn.room for turn in turns.values())) > 0:
-            for request, tokens in zip(turns, self.guess(list(turns.values()), room), strict=False):
+            guesses = self.guess(listed := list(turns.values()), room)
+            kind, begun = _kind(listed), time.perf_counter()
+            for request, tokens in zip(turns, guesses, strict=False):
                 self.propose(request, tokens)
-        events = super().step()
+            events = super().step()
+            self._costs.record(kind, len(guesses[0]) if guesses else 0, time.perf_counter() - begun)
+        else:
+            events = super().step()
         for event in events:
             if event.token is not None and event.request in turns:
                 turns[event.request].tokens.append(event.token)
@@ -101,7 +115,7 @@ class LookupEngine(Engine):
         """Drafts for each of the turns, or for none."""
         for turn in turns:
             turn.lookup.follow(turn.tokens)
-        length = best_length([turn.lookup for turn in turns], self._costs, room)
+        length = best_length([turn.lookup for turn in turns], self._costs.up_to(room, _kind(turns)))
         return [turn.lookup.guess(length) for turn in turns] if length else []
 
 
