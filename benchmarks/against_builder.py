@@ -28,7 +28,9 @@ EXPORTS = {
     "mobius-no-mtp": [*OURS, "--no-mtp"],
     "builder-default-no-mtp": [*BUILDER, "-p", "fp16", *PAGED, *NO_MTP],
     "builder-tuned-no-mtp": [*BUILDER, "-p", "fp16", *PAGED, *TUNED, *NO_MTP],
-    "mobius-int4": [*OURS, "--quantize", "int4"],
+    **{f"mobius-{name}": [*OURS, "--quantize", name] for name in ("int4", "int8", "fp8")},
+    **{f"mobius-kv-{name}": [*OURS, "--kv-cache", name] for name in ("int8", "fp8")},
+    "mobius-decompressed": [*OURS, "--features", "decompressed-attention"],
     # At its default share of the GPU, the builder's int4 package of an 8B model does not start.
     "builder-int4-tuned": [
         *BUILDER,
@@ -40,7 +42,7 @@ EXPORTS = {
         "enable_cuda_fpa_intb_gemm=true",
     ],
 }
-LOADS = [Load(1, 512, 128), Load(16, 512, 128), Load(128, 512, 128)]
+LOADS = [Load(1, 512, 128), Load(1, 4000, 24), Load(16, 512, 128), Load(128, 512, 128)]
 
 
 def timed(command, out, code=0):

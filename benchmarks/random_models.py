@@ -1,6 +1,6 @@
 """Checkpoints with random weights at published geometries. Step times do not depend on the values.
 
-python benchmarks/random_models.py qwen3-0.6b FOLDER
+python benchmarks/random_models.py qwen3-0.6b FOLDER    # or qwen3-0.6b:12, for 12 layers
 """
 
 import json
@@ -153,4 +153,7 @@ def write_random_checkpoint(folder, geometry):
 
 
 if __name__ == "__main__":
-    write_random_checkpoint(Path(sys.argv[2]), GEOMETRIES[sys.argv[1]])
+    name, _, layers = sys.argv[1].partition(":")
+    write_random_checkpoint(
+        Path(sys.argv[2]), GEOMETRIES[name] | ({"num_hidden_layers": int(layers)} if layers else {})
+    )
