@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from mobius.components.dtypes import DType
-from mobius.components.initializer import IR_TYPES
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Ops, Value
@@ -106,9 +105,16 @@ def paged_attention(
                 x = g.cast(g.cast(x, DType.F8), g.dtype)  # no CPU kernel scatters FP8, so such a pool is lowered wide
         return op.ScatterND(pool, step.slots, op.Squeeze(x, [2]))
 
-    def read(body: Graph, rows: Value, context: Value, scales: Value | None) -> Value:
+    def read(body: Graph, rows: Value, context: Value) -> Value:
+        """Without this cast, ONNX Runtime would put in its own, before the Gather: of the whole pool."""
         x = body.op.Gather(rows, context)
-        return x if scales is None else body.op.Mul(body.cast(x, g.dtype), body.cast(scales, g.dtype))
+        if pool_type == ir.DataType.INT8:  # faster than a Cast
+            return body.op.DequantizeLinear(x, g.constant(1.0, DType.F32))
+        return body.cast(x, DType.F32)
+
+    def scaled(x: Value, scales: Value | None) -> Value:
+        """A channel's scale applies to this step's queries or results, which are far fewer than the pool's rows."""
+        return x if scales is None else op.Mul(op.Reshape(x, [-1, kv_num_heads, group, size]), scales)
 
     if value_pool is not None:
         q, k, v = _split_heads(g, qkv, [0, -1, 1, size], num_heads, kv_num_heads)
@@ -121,16 +127,17 @@ def paged_attention(
 
     def attend(body: Graph, batch: Value, rows: Value) -> Value:
         """Replace one batch's queries among `rows` by their results."""
-        op = body.op
+        op, rows.dtype = body.op, ir.DataType.FLOAT
         queries, context, mask = (op.SequenceAt(x, batch) for x in batches)
-        keys = read(body, key_rows, context, k_scale)
-        values = keys if value_rows is None else read(body, value_rows, context, v_scale)
+        keys = read(body, key_rows, context)
+        values = keys if value_rows is None else read(body, value_rows, context)
         q, mask = op.Reshape(op.GatherND(rows, queries), [0, 0, -1]), op.Tile(mask, [1, 1, group, 1])
         y = body.contrib.MultiHeadAttention(q, keys, values, None, None, mask, num_heads=kv_num_heads, scale=scale)
         return op.ScatterND(rows, queries, op.Reshape(y, [0, 0, -1, size]))
 
-    y = g.fold(count, op.Reshape(q, [-1, size]), attend)
-    y = op.Reshape(op.Slice(y, [0], [v_head_size], [1]) if v_head_size else y, [-1, num_heads * (v_head_size or size)])
+    y = g.fold(count, op.Reshape(scaled(g.cast(q, DType.F32), k_scale), [-1, size]), attend)
+    y = g.cast(scaled(y, v_scale), g.dtype)
+    y = op.Reshape(op.Slice(y, [0], [v_head_size], [-1]) if v_head_size else y, [-1, num_heads * (v_head_size or size)])
     return (y, key_pool) if value_pool is None else (y, key_pool, value_pool)
 
 
@@ -187,7 +194,7 @@ def _plan_batches(g: Graph, step: _Step, group: int, kv_heads: int, size: int, w
         own = op.Unsqueeze(span(op, requests, step.past, step.new), [1, 3])
         seen = op.Unsqueeze(span(op, requests, oldest, length), [1, 2])
         hidden = op.Or(op.Greater(seen, own), op.LessOrEqual(seen, op.Sub(own, window) if window else -1))
-        return op.Where(hidden, g.constant(float("-inf"), g.dtype), g.constant(0.0, g.dtype))
+        return op.Where(hidden, g.constant(float("-inf"), DType.F32), g.constant(0.0, DType.F32))
 
     def collect(make: Callable[[Ops, Value], Value], dtype: ir.DataType = ir.DataType.INT64) -> Value:
         def append(body: Graph, batch: Value, done: Value) -> Value:
@@ -197,7 +204,7 @@ def _plan_batches(g: Graph, step: _Step, group: int, kv_heads: int, size: int, w
 
         return g.fold(op.Size(leaders), op.SequenceEmpty(dtype=dtype), append)
 
-    return [op.Size(leaders), collect(queries), collect(context), collect(mask, IR_TYPES[g.dtype])]
+    return [op.Size(leaders), collect(queries), collect(context), collect(mask, ir.DataType.FLOAT)]
 
 
 def _split_heads(g: Graph, qkv: Value, shape: list[int], heads: int, kv_heads: int) -> tuple[Value, ...]:
