@@ -15,6 +15,7 @@ MODEL, HEAD_MODEL = "model.onnx", "mtp.onnx"
 # That leaves over a third for activations, samplers and captured graphs.
 GPU_UTILIZATION = 0.35
 CPU_POOL_BYTES = 2 << 30
+CPU_SESSION = {"provider_options": [], "session.prepack.enable_parallel": "1"}  # packing weights is most of a load
 
 
 def genai_config(
@@ -46,7 +47,7 @@ def genai_config(
                 "num_attention_heads": cache.buffers[0].query,
                 "num_key_value_heads": cache.buffers[0].key_value,
                 "head_size": cache.buffers[0].size,
-                "session_options": cuda if target.cuda else {"provider_options": []},
+                "session_options": cuda if target.cuda else dict(CPU_SESSION),
                 "inputs": {
                     **inputs,
                     "past_key_names": "past_key_values.%d.key",
@@ -125,7 +126,11 @@ def _cuda_pool(block_size: int, memory: Fit | None) -> dict[str, Any]:
 def cpu_pool(context_length: int, block_size: int, bytes_per_token: int, head_bytes: int) -> dict[str, Any]:
     """Room for one request of full length, or more where that is cheap. Pages take memory only once they are used."""
     tokens = max(context_length, min(16 * context_length, CPU_POOL_BYTES // bytes_per_token))
-    blocks = max(-(-tokens // block_size), 16)
-    blocks += -(-blocks * head_bytes // bytes_per_token)  # the Engine takes a prediction head's pools out of these
+    blocks = with_head(max(-(-tokens // block_size), 16), bytes_per_token, head_bytes)
     # A step's scores take heads x scheduled tokens x context floats.
     return {"num_blocks": blocks, "max_scheduled_tokens": 512}
+
+
+def with_head(blocks: int, bytes_per_token: int, head_bytes: int) -> int:
+    """The `num_blocks` that leaves the model these `blocks`: the Engine takes a prediction head's pools out of it."""
+    return blocks + -(-blocks * head_bytes // bytes_per_token)

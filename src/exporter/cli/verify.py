@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _PLACES = {
     "cpu": "on the CPU",
     "cuda": "on the GPU",
-    "lowered": "on the CPU in standard ops, for want of a GPU: the CUDA kernels were not checked",
+    "lowered": "on the CPU, for want of a GPU: the CUDA kernels were not checked",
 }
 
 

@@ -15,6 +15,7 @@ from mobius.exporter import draft_head, genai_config
 from mobius.exporter.genai_config import HEAD_MODEL
 from mobius.exporter.jsonfile import encode
 from mobius.exporter.runtime.engine import paged_settings, read_config
+from mobius.exporter.runtime.session import bytes_per_token
 from mobius.exporter.writer import DATA, weight_sizes, write_model
 
 _DTYPES = {ir_type: dtype for dtype, ir_type in IR_TYPES.items()}
@@ -22,7 +23,7 @@ _FLOATS = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16, ir.DataType.FLOAT)
 
 
 def lower_package(package: Path, folder: Path) -> None:
-    """Write into `folder` the same graph and weights, widened to f32, with each CUDA-only op in standard ops."""
+    """Write into `folder` the same graph and weights, widened to f32, with each CUDA-only op spelled in CPU ops."""
     model = _lower(ir.load(package / genai_config.MODEL).graph)
     head = _lower(ir.load(package / HEAD_MODEL).graph) if "mtp" in (config := read_config(package))["model"] else None
     weights = (weight_sizes(head) if head else {}) | weight_sizes(model)
@@ -36,15 +37,13 @@ def lower_package(package: Path, folder: Path) -> None:
     write_model(model, folder)
 
     decoder = config["model"]["decoder"]
-    decoder["session_options"] = {"provider_options": []}
+    decoder["session_options"] = dict(genai_config.CPU_SESSION)
     for graph in (decoder, config["model"].get("mtp", {})):
         graph.pop("shared_initializers", None)
     if batching := paged_settings(config):
-        per_layer = 2 * decoder["num_key_value_heads"] * decoder["head_size"] * 4
-        layers = sum(str(value.name).endswith(".key") for value in model.graph.inputs)
-        sizes = config["model"]["context_length"], batching["block_size"], layers * per_layer, per_layer if head else 0
+        widths = bytes_per_token(model), bytes_per_token(head) if head else 0
         batching.pop("gpu_utilization_factor", None)
-        batching.update(genai_config.cpu_pool(*sizes))
+        batching.update(genai_config.cpu_pool(config["model"]["context_length"], batching["block_size"], *widths))
     (folder / genai_config.FILE).write_bytes(encode(config))
     if head:
         draft_head.write_head(head, folder)

@@ -1,12 +1,11 @@
-"""A source checkpoint as transformers sees it. This is the only module that uses torch."""
+"""A source checkpoint as transformers sees it."""
 
 import codecs
 import json
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,15 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from mobius.components.dtypes import Array, DType
 from mobius.components.errors import Problem, Refused
-from mobius.components.quantize import INT_BLOCK
 from mobius.components.tensors import Weight
 from mobius.exporter.checkpoint import Checkpoint
 from mobius.exporter.jsonfile import encode
 from mobius.exporter.lora import Adapter
 from mobius.exporter.prequantized import parse_scheme
+from mobius.exporter.runtime.rounding import TORCH_TYPES, Rounding
 from mobius.exporter.source import CONFIG, Source
 from mobius.exporter.tokenizer import tokenizer_source
 from mobius.exporter.weights import Weights
@@ -37,66 +34,7 @@ _FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja"),
 ]
-_DTYPES = {DType.F32: torch.float32, DType.F16: torch.float16, DType.BF16: torch.bfloat16}
 OTHER_SOURCE = "Pass the checkpoint that the package was exported from with --model."
-
-
-@dataclass
-class Rounding(TorchFunctionMode):
-    """What a package rounds. As a context, it rounds the inputs of products and of attention."""
-
-    dtype: DType
-    formats: Mapping[str, str]  # of the modules with fewer digits than int8
-    int8: bool = False  # the other matrices
-    cache: str | None = None
-    activations: int = 0  # how many share an int8 scale
-
-    def __bool__(self) -> bool:
-        return bool(self.formats or self.int8 or self.cache or self.activations)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.linear and self.activations:
-            args = self._in_blocks(args[0], "int8", self.activations), *args[1:]
-        elif func is functional.scaled_dot_product_attention and self.cache:
-            q, k, v, *rest = args
-            turned = torch.hypot(k, k.roll(k.shape[-1] // 2, -1))  # RoPE can put a pair's whole length in one channel
-            args = q, _to_8_bits(k, self.cache, _ranges(turned)), _to_8_bits(v, self.cache, _ranges(v)), *rest
-        return func(*args, **(kwargs or {}))
-
-    def round_weights(self, model: Any) -> None:
-        for name, weight in model.named_parameters():
-            module = name.removeprefix("model.").rpartition(".")[0]
-            kind = self.formats.get(module, "int8" if self.int8 and not module.endswith("gate") else None)
-            if kind and weight.ndim > 1:
-                for rows in weight.view(-1, weight.shape[-1]).split(1024):
-                    rows.copy_(self._in_blocks(rows, kind))
-
-    def _in_blocks(self, x: torch.Tensor, kind: str, size: int = INT_BLOCK) -> torch.Tensor:
-        width = x.shape[-1]
-        blocks = functional.pad(x, (0, -width % size)).unfold(-1, size, size)
-        largest = blocks.abs().amax(-1, keepdim=True)
-        rounded = _to_int4(blocks, _DTYPES[self.dtype]) if kind == "int4" else _to_8_bits(blocks, kind, largest)
-        return rounded.flatten(-2)[..., :width]
-
-
-def _ranges(x: torch.Tensor) -> torch.Tensor:
-    """Of each channel of a cache, with the room that an export leaves for other texts."""
-    largest = x.abs().amax(-2, keepdim=True)
-    return 1.5 * largest.maximum(largest.median(-1, keepdim=True).values / 2)
-
-
-def _to_8_bits(x: torch.Tensor, kind: str, largest: torch.Tensor) -> torch.Tensor:
-    step = largest.float().clamp(min=1e-20) / (448 if kind == "fp8" else 127)
-    codes = (x / step).to(torch.float8_e4m3fn).float() if kind == "fp8" else (x / step).round()
-    return (codes * step).to(x.dtype)
-
-
-def _to_int4(blocks: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The very values that an export must give: a block's largest becomes code -8, and halves round up."""
-    x = blocks.to(dtype).float()
-    low, high = x.aminmax(dim=-1, keepdim=True)
-    step = (torch.where(high > -low, high, low) / -8).to(dtype).float()
-    return ((x / step + 8.5).nan_to_num().floor().clamp(0, 15) - 8) * step
 
 
 class Reference:
@@ -126,6 +64,9 @@ class Reference:
             generation = transformers.GenerationConfig.from_pretrained(
                 folder, _GENERATION if source.has(_GENERATION) else CONFIG
             )
+        if not self.tokenizer.encode("a", add_special_tokens=False):  # it makes an empty one from files that it ignores
+            cause = f"transformers finds no vocabulary in {words.name}."
+            raise Refused(Problem(cause, "Put the model's tokenizer.json there."))
         rope = self.config.rope_parameters
         if rope["rope_type"] == "longrope" and context_length > rope["original_max_position_embeddings"]:
             rope["short_factor"] = rope["long_factor"]  # a package has one table, where transformers switches
@@ -186,7 +127,7 @@ class Reference:
             None,
             config=self.config,
             state_dict=self._made_tensors(family, dtype) if self.own_steps else self._stored_tensors(),
-            dtype=_DTYPES[dtype],
+            dtype=TORCH_TYPES[dtype],
             attn_implementation="sdpa",  # config.json could name a kernel to download
             experts_implementation="eager",
             ignore_mismatched_sizes=True,
@@ -201,7 +142,7 @@ class Reference:
 def _joined(weights: list[Weight], dtype: DType) -> torch.Tensor:
     """Vectors stay in f32, which transformers keeps for a router's bias."""
     strips = (torch.from_numpy(strip.astype(np.float32)) for weight in weights for strip in weight.strips())
-    return torch.cat([x.to(_DTYPES[dtype]) if len(weights[0].shape) > 1 else x for x in strips])
+    return torch.cat([x.to(TORCH_TYPES[dtype]) if len(weights[0].shape) > 1 else x for x in strips])
 
 
 def _load_config(folder: Path, values: dict[str, Any]) -> Any:

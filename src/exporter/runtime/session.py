@@ -1,12 +1,13 @@
 """A package's graph, run without the Engine so that every token's logits and the cache can be read."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
-from onnx.helper import np_dtype_to_tensor_dtype
 
 from mobius.components.dtypes import Array, DType, bits
 from mobius.exporter import genai_config
@@ -31,6 +32,12 @@ def has_gpu() -> bool:
 
 def block_size(config: dict[str, Any]) -> int:
     return int(batching["block_size"]) if (batching := paged_settings(config)) else _DYNAMIC_BLOCK
+
+
+def bytes_per_token(model: ir.Model) -> int:
+    """Of the pools of a paged graph."""
+    pools: list[Any] = [x for x in model.graph.inputs if str(x.name).startswith("past_key_values")]
+    return sum(math.prod(pool.shape[2:]) * pool.dtype.bitwidth // 8 for pool in pools)
 
 
 def shuffled_pages(lengths: Sequence[int], block: int) -> Array:
@@ -69,12 +76,9 @@ class Session:
 
         def rubbish(past: Any) -> Any:
             shape, dtype = [sizes.get(size, size) for size in past.shape], _DTYPES[past.type].numpy
+            filling = 100 if dtype.itemsize == 1 else np.nan if self.device == "cpu" else 1000
             buffer = self._empty(shape, dtype)
-            buffer.update_inplace(
-                _on_host(
-                    np.full(shape, 100 if dtype.itemsize == 1 else np.nan if self.device == "cpu" else 1000, dtype)
-                )
-            )
+            buffer.update_inplace(_on_host(np.full(shape, filling, dtype)))
             return buffer
 
         owners = 1 if self.paged else len(pages)
@@ -140,12 +144,12 @@ class Session:
         return _read(logits)
 
     def _empty(self, shape: list[int], dtype: np.dtype[Any]) -> Any:
-        return ort.OrtValue.ortvalue_from_shape_and_type(shape, int(np_dtype_to_tensor_dtype(dtype)), self.device)
+        return ort.OrtValue.ortvalue_from_shape_and_type(shape, int(ir.DataType.from_numpy(dtype)), self.device)
 
 
 def _on_host(values: Array) -> Any:
     """An OrtValue over the same memory. ONNX Runtime takes bf16 only as bits with a type beside them."""
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits(values), int(np_dtype_to_tensor_dtype(values.dtype)))
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits(values), int(ir.DataType.from_numpy(values.dtype)))
 
 
 def _read(value: Any) -> Array:

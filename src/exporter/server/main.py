@@ -29,9 +29,7 @@ def serve(
             fix = "Set MOBIUS_API_KEY or pass --api-key; or leave --host out."
             raise Refused(Problem(f"Other machines could reach {host}, and there is no API key.", fix))
         app = create_app(package, api_key, name, max_queue, draft)
-        listener = socket.socket(
-            family, kind, protocol
-        )  # asyncio turns Nagle's delay off only if the protocol is named
+        listener = socket.socket(family, kind, protocol)  # asyncio turns off Nagle's delay only for a named protocol
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
         listener.listen(2048)

@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import Any, TextIO
 
 from mobius.components.errors import MobiusError, Problem, Refused
-from mobius.exporter.runtime.engine import Sampling, uses_cuda
+from mobius.exporter.runtime.engine import Sampling, paged_settings, uses_cuda
 from mobius.exporter.runtime.pool import load
 from mobius.exporter.server import warmup
 from mobius.exporter.server.scheduler import Job, Scheduler
@@ -48,7 +48,7 @@ def _listen(inbox: SimpleQueue[Any]) -> None:
 
 def _work(package: Path, draft: bool | Path, inbox: SimpleQueue[Any], out: TextIO) -> None:
     engine, pool = load(package, draft)
-    cuda = uses_cuda(engine.config) and "engine" in engine.config
+    cuda = uses_cuda(engine.config) and paged_settings(engine.config)
     warmup.warm_up(engine, warmup.shapes(pool, engine.max_length) if cuda else [])
     if cuda:
         warmup.warm_prefill(engine)
