@@ -25,6 +25,8 @@ import numpy as np
 
 from mobius.exporter.runtime.engine import Engine, Sampling, paged_settings, read_config
 
+MOBIUS = [sys.executable, "-c", "from mobius.exporter.cli import main; main()"]
+
 
 def bare(package, rounds, new_tokens):
     engine, rates = Engine(package), []
@@ -37,13 +39,13 @@ def bare(package, rounds, new_tokens):
 
 @contextmanager
 def serving(package):
-    command = [sys.executable, "-c", "from mobius.exporter.cli import main; main()", "serve", package, "--port", "0"]
+    """A server's port, and the seconds that it took to be warm."""
+    command = [*MOBIUS, "serve", package, "--port", "0"]
     start, env = time.perf_counter(), os.environ | {"MOBIUS_API_KEY": ""}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as server:
         try:
             ready = re.search(r":(\d+)/v1$", server.stdout.readline()) or sys.exit("The server did not start.")
-            print(f"The server was warm after {time.perf_counter() - start:.1f} s.", flush=True)
-            yield int(ready[1])
+            yield int(ready[1]), time.perf_counter() - start
         finally:
             server.terminate()
 
@@ -61,18 +63,18 @@ def rate(port, prompts, lengths):
     return sum(lengths) / seconds
 
 
+async def post(port, route, body):
+    """A raw socket, so that the client's own parsing is not what gets timed."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Type: application/json"
+    writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    stream = await reader.read()
+    writer.close()
+    return stream
+
+
 async def post_all(port, bodies):
-    """Raw sockets, so that the client's own parsing is not what gets timed."""
-
-    async def post(body):
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Type: application/json"
-        writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        stream = await reader.read()
-        writer.close()
-        return stream
-
-    return await asyncio.gather(*map(post, bodies))
+    return await asyncio.gather(*(post(port, "completions", body) for body in bodies))
 
 
 def mixed_load(port, draw, slots, contexts):
@@ -111,7 +113,8 @@ def main():
         return statistics.median(rate(port, draw(1, 8), [args.new_tokens]) for _ in range(5))
 
     rounds = [draw(args.requests, args.prompt_tokens) for _ in range(1 + args.rounds)]
-    with serving(args.package) as port:
+    with serving(args.package) as (port, seconds):
+        print(f"The server was warm after {seconds:.1f} s.", flush=True)
         lengths = [args.new_tokens] * args.requests
         cold, fresh = rate(port, rounds[0], lengths), alone(port)
         warm = report("HTTP", [cold, *(rate(port, prompts, lengths) for prompts in rounds[1:])])
