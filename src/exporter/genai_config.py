@@ -15,7 +15,11 @@ MODEL, HEAD_MODEL = "model.onnx", "mtp.onnx"
 # That leaves over a third for activations, samplers and captured graphs.
 GPU_UTILIZATION = 0.35
 CPU_POOL_BYTES = 2 << 30
-CPU_SESSION = {"provider_options": [], "session.prepack.enable_parallel": "1"}  # packing weights is most of a load
+CPU_SESSION = {
+    "provider_options": [],
+    "session.prepack.enable_parallel": "1",  # packing weights is most of a load
+    "session.force_spinning_stop": "1",  # after a step, its threads would keep the cores from a drafting model's
+}
 
 
 def genai_config(
