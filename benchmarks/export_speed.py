@@ -1,6 +1,7 @@
 """How long mobius takes to export and to start, beside GenAI's model builder and `cp`. Needs the test extra, no GPU.
 
-    python benchmarks/export_speed.py qwen3-0.6b /dev/shm/work [--tokenizer FOLDER] [--runs 3] [--peer-runs 3]
+    python benchmarks/export_speed.py qwen3-0.6b /dev/shm/work [--tokenizer FOLDER] [--formats bf16 ...] [--runs 3]
+        [--peer-runs 3] [--no-limits]
 
 The folder needs room for twice the checkpoint, and for 10 GB. What is made in it is removed.
 """
@@ -30,19 +31,20 @@ PAIRS = {
 }
 
 
-def make_checkpoints(geometry, tokenizer):
+def make_checkpoints(geometry, tokenizer, limits):
     """In a process of its own, because a command's peak memory starts at its parent's."""
     from random_models import GEOMETRIES, hollow_checkpoint, sizes, write_random_checkpoint
     from transformers import AutoTokenizer
 
-    for folder in (
-        write_random_checkpoint(Path("checkpoint"), GEOMETRIES[geometry]),
-        hollow_checkpoint(Path("72b"), sizes("qwen2", 80, 8192, 29568, 64, 8, 152064, 32768, rope_theta=1e6)),
-        hollow_checkpoint(Path("deep"), GEOMETRIES["qwen3-0.6b"] | {"num_hidden_layers": 280}),
-    ):
-        if tokenizer:
-            (folder / "chat_template.jinja").unlink()
-            AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    folders = [write_random_checkpoint(Path("checkpoint"), GEOMETRIES[geometry])]
+    if limits:
+        folders += [
+            hollow_checkpoint(Path("72b"), sizes("qwen2", 80, 8192, 29568, 64, 8, 152064, 32768, rope_theta=1e6)),
+            hollow_checkpoint(Path("deep"), GEOMETRIES["qwen3-0.6b"] | {"num_hidden_layers": 280}),
+        ]
+    for folder in folders if tokenizer else ():
+        (folder / "chat_template.jinja").unlink()
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
 
 
 def measure(name, command, runs, code=0):
@@ -56,18 +58,22 @@ def measure(name, command, runs, code=0):
     return seconds
 
 
-def main(runs, peer_runs):
-    measure("--help", [*MOBIUS, "--help"], runs)
-    measure("A refusal from the config", export("checkpoint", "--dtype", "f32"), runs, code=2)
-    measure("A dry run of Qwen2.5-72B", export("72b", "--dry-run"), runs)
+def compare(formats, runs, peer_runs):
     start_up = measure("Start-up: a dry run", export("checkpoint", "--dry-run"), runs)
     copy = measure("cp", ["cp", "-r", "checkpoint", "{out}"], runs)
-    for name, (ours, peer) in PAIRS.items():
+    for name in formats:
+        ours, peer = PAIRS[name]
         seconds = measure(f"mobius, {name}", ours, runs)
         print(f"  past start-up, {(seconds - start_up) / copy:.2f} times as long as cp")
         if peer_runs:
             print(f"  {measure(f'Builder, {name}', peer, peer_runs) / seconds:.1f} times as long as mobius")
-    shutil.rmtree("checkpoint")
+
+
+def measure_limits(runs):
+    """What does not depend on the geometry."""
+    measure("--help", [*MOBIUS, "--help"], runs)
+    measure("A refusal from the config", export("72b", "--dtype", "f32"), runs, code=2)
+    measure("A dry run of Qwen2.5-72B", export("72b", "--dry-run"), runs)
     for options in (["--dtype", "f16"], ["--dtype", "f16", "--quantize", "int4"]):
         measure(f"Qwen3-0.6B, ten times the layers, zeros, {options[-1]}", export("deep", *options), 1)
 
@@ -77,6 +83,8 @@ if __name__ == "__main__":
     parser.add_argument("geometry", help="a name in random_models.GEOMETRIES")
     parser.add_argument("folder", type=os.path.abspath)
     parser.add_argument("--tokenizer", type=os.path.abspath, help="a real one, in place of one of 259 tokens")
+    parser.add_argument("--formats", nargs="+", choices=PAIRS, default=PAIRS)
+    parser.add_argument("--no-limits", dest="limits", action="store_false", help="time only this geometry")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--peer-runs", type=int, default=3, help="0 leaves the builder out")
     given = parser.parse_args()
@@ -84,5 +92,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=given.folder) as work:
         os.chdir(work)
         with ProcessPoolExecutor(1) as child:
-            child.submit(make_checkpoints, given.geometry, given.tokenizer).result()
-        main(given.runs, given.peer_runs)
+            child.submit(make_checkpoints, given.geometry, given.tokenizer, given.limits).result()
+        compare(given.formats, given.runs, given.peer_runs)
+        shutil.rmtree("checkpoint")
+        if given.limits:
+            measure_limits(given.runs)

@@ -104,7 +104,7 @@ def at(point, action):
     owner, name, before, applies = {
         "before locking": (fcntl, "flock", True, lambda fd, _: Path(f"/proc/self/fd/{fd}").readlink().name == "lock"),
         "locked": (shutil, "disk_usage", True, None),
-        "writing weights": (writer, "_write_region", False, None),
+        "writing weights": (writer._Block, "write", False, None),
         "writing small files": (Path, "write_bytes", False, None),
         "before the swap": (publish, "_exchange", True, None),
         "after the swap": (publish, "_exchange", False, None),

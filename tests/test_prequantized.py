@@ -133,6 +133,15 @@ def test_a_cuda_package_keeps_the_codes_and_matches(quantized, name, scheme, tmp
     assert ops(tmp_path / "cuda") & {FP8, INTEGER, "MoE", "QMoE"} == expected
 
 
+def test_f16_scales_do_not_outvote_bf16_weights(quantized, tmp_path):
+    def to_bf16(tensors):
+        tensors.update({name: x.bfloat16() for name, x in tensors.items() if name.endswith(".weight")})
+
+    source = shutil.copytree(quantized("qwen2-64", "gptq")[0], tmp_path / "in")
+    edit_tensors(source, to_bf16)
+    assert mobius.export(source, tmp_path / "out", dry_run=True).dtype == "bf16"
+
+
 @pytest.mark.parametrize(("name", "scheme"), [("qwen3-moe", "awq"), ("deepseek-v3", "fp8-block")])
 def test_quantize_none_gives_the_plain_checkpoints_package(quantized, name, scheme, tmp_path):
     for source in quantized(name, scheme):

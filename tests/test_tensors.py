@@ -45,6 +45,14 @@ def test_every_16_bit_value(source, target):
     assert_casts_as_torch(EVERY, source, target)
 
 
+def test_every_bf16_value_among_ordinary_ones():
+    """A tile with few values outside f16's normal range goes another way."""
+    patterns = np.full((len(EVERY), 20), 0x3C23, np.uint16)
+    patterns[:, 7] = EVERY
+    for layout in (patterns, patterns.T, patterns[:, 2:]):
+        assert_casts_as_torch(layout, DType.BF16, DType.F16)
+
+
 @pytest.mark.parametrize("target", HALVES)
 def test_f32_at_and_beside_every_tie(target):
     values = as_torch(EVERY[:0x8000], target).double()
@@ -127,7 +135,7 @@ def test_cast_concatenate_and_transpose(parts, columns, target, strip, tile, tur
     for _ in range(turns):
         lazy, expected = transpose(lazy), expected.T
     least = expected.nbytes // 40  # bounds the number of strips, and with it the time
-    with mock.patch.multiple(tensors, STRIP_BYTES=max(strip, least), TILE_BYTES=max(tile, least)):
+    with mock.patch.multiple(tensors, BLOCK_BYTES=max(strip, least), TILE_BYTES=max(tile, least)):
         assert lazy.shape == expected.shape
         assert np.array_equal(bits(whole(lazy)), bits(expected))
         assert written(lazy) == [expected.tobytes()]
@@ -137,7 +145,7 @@ def test_cast_concatenate_and_transpose(parts, columns, target, strip, tile, tur
 @given(st.lists(SIZES, min_size=1, max_size=4), dtypes, BYTES)
 def test_concatenate_vectors(sizes, dtype, size):
     arrays = [random(i, (n,), dtype) for i, n in enumerate(sizes)]
-    with mock.patch.multiple(tensors, STRIP_BYTES=size, TILE_BYTES=size):
+    with mock.patch.multiple(tensors, BLOCK_BYTES=size, TILE_BYTES=size):
         assert np.array_equal(
             bits(whole(concatenate([weight(x, dtype) for x in arrays]))), bits(np.concatenate(arrays))
         )
@@ -157,9 +165,14 @@ def test_equal_sees_any_one_difference(rows, columns, dtype, tile, place):
 def test_a_tall_matrix_is_transposed_in_one_pass():
     values, read = random(0, (1003, 16), DType.F16), []
     source = Weight("head", values.shape, DType.F16, lambda *tile: read.append(values[tile].shape) or values[tile])
-    with mock.patch.multiple(tensors, STRIP_BYTES=1000, _TALL=1000):
+    with mock.patch.multiple(tensors, BLOCK_BYTES=1000, _TALL=1000):
         assert written(weight(values, DType.F16), transpose(source)) == [values.tobytes(), values.T.tobytes()]
     assert sum(rows for rows, _ in read) < 1.1 * 1003
+
+
+def test_large_blocks_share_buffers_and_keep_their_values():
+    arrays = [random(i, (rows, 1024), DType.F16) for i, rows in enumerate([1500, 3, 2100, 1100, 1100, 70, 1300])]
+    assert written(*(transpose(weight(x, DType.F16)) for x in arrays)) == [x.T.tobytes() for x in arrays]
 
 
 @pytest.mark.parametrize("kind", ["int4", "fp8"])

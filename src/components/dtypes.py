@@ -26,10 +26,15 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        import ml_dtypes  # a refusal from the config does without it
+        return _numpy_type(self)
 
-        types: dict[str, type[Any]] = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
-        return np.dtype((types | {"fp8": ml_dtypes.float8_e4m3fn}).get(self, self.value))
+
+@cache
+def _numpy_type(dtype: DType) -> np.dtype[Any]:
+    import ml_dtypes  # a refusal from the config does without it
+
+    types: dict[str, type[Any]] = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
+    return np.dtype((types | {"fp8": ml_dtypes.float8_e4m3fn}).get(dtype, dtype.value))
 
 
 def bits(values: Array) -> Array:
@@ -39,9 +44,9 @@ def bits(values: Array) -> Array:
 
 def convert(values: Array, dtype: np.dtype[Any]) -> Array:
     """`values.astype(dtype)`, bit for bit, and mostly over twice as fast. A value that overflows becomes infinite."""
-    pair, (bf16, f16, f32, fp8) = (values.dtype, dtype), (DType(x).numpy for x in ("bf16", "f16", "f32", "fp8"))
     if values.dtype == dtype:
         return values
+    pair, (bf16, f16, f32, fp8) = (values.dtype, dtype), map(_numpy_type, (DType.BF16, DType.F16, DType.F32, DType.F8))
     if pair == (bf16, f32):
         wide = bits(values).astype(np.uint32)
         wide <<= 16
@@ -52,6 +57,8 @@ def convert(values: Array, dtype: np.dtype[Any]) -> Array:
         return _cast_table(bf16, dtype).take(upper, mode="wrap").view(dtype)
     if pair == (f32, f16) and (magnitudes := np.abs(values)).max() < 65520:
         return (_f16_bits(magnitudes) | np.signbit(values) * np.uint16(0x8000)).view(dtype)
+    if pair == (bf16, f16) and (moved := _rebiased(bits(values))) is not None:
+        return moved.view(dtype)
     if values.itemsize <= 2:
         return _cast_table(values.dtype, dtype).take(bits(values), mode="wrap").view(dtype)
     with np.errstate(all="ignore"):
@@ -65,6 +72,20 @@ def _f16_bits(magnitudes: Array) -> Array:
     sums = bits(np.add(magnitudes, powers.view(np.float32), out=magnitudes))
     sums += np.right_shift(sums, 13, out=powers)
     return sums.astype(np.uint16) - (126 << 10 & 0xFFFF)  # the exponent's bias
+
+
+def _rebiased(patterns: Array) -> Array | None:
+    """The f16 bits of bf16 ones, unless many are outside f16's normal range. Within it, the digits only move up."""
+    moved = np.bitwise_and(patterns, 0x7FFF, order="C")
+    moved -= 113 << 7  # the least normal exponent; those below it wrap around
+    others = np.flatnonzero(moved >= 30 << 7)
+    if len(others) > moved.size // 16:
+        return None
+    moved *= 8
+    moved += 1 << 10
+    moved |= patterns & 0x8000
+    moved.put(others, _cast_table(DType.BF16.numpy, DType.F16.numpy)[patterns.take(others)])
+    return moved
 
 
 @cache

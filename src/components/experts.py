@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mobius.components.linear import encode
 from mobius.components.quantize import Quantized, combine
-from mobius.components.tensors import THREADS, Weight, cast, interleave, stack
+from mobius.components.tensors import Weight, cast, interleave, stack
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Value
@@ -28,7 +28,7 @@ def mix_experts(g: Graph, x: Value, logits: Value, count: int, expert: Expert, c
     formats = {matrix.format if matrix else None for index in range(count) for matrix in encoded(index)}
     form = formats.pop() if len(formats) == 1 else None  # one for all, or they stay wide
 
-    @lru_cache(4 * THREADS)  # codes and scales share a pass only while they come from one recipe
+    @lru_cache(32)  # codes and scales share a pass only while they come from one recipe
     def tensors(index: int) -> dict[str, Weight]:
         if form is None:
             gate, up, down = expert(index)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,9 +17,10 @@ if TYPE_CHECKING:
     from mobius.components.quantize import Quantized
 
 TILE_BYTES = 1 << 20  # read at once, so that checks, casts and copies work in the CPU's cache
-THREADS = min(os.cpu_count() or 1, 4)  # of the writer, each of which holds a strip
-STRIP_BYTES = (48 << 20) // THREADS  # of a transposed weight, each strip of which takes a pass over the whole source
-_TALL = 1 << 15  # rows of a source, past which those passes take longer than short scattered writes do
+BLOCK_BYTES = 24 << 20  # written at once. Where the source lies the other way, each block takes a pass over all of it.
+_TALL = 1 << 15  # rows of such a source, past which those passes take longer than short scattered writes do
+
+Region = tuple[slice, slice]  # rows and columns
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +31,9 @@ class Weight:
     shape: tuple[int, ...]
     dtype: DType
     read: Callable[[slice, slice], Array]
-    transposed: bool = False
+    by_column: bool = False  # the source is stored so, and a few whole rows cost as much to read as all
     view: tuple[int, ...] | None = None  # the shape that the graph sees, if another
     stored: Quantized | None = None  # what `read` widens, for a quantized checkpoint's weight
-    strip: int = 0  # bytes to read at once, for codes that are stored by column
 
     @property
     def rows(self) -> int:
@@ -44,24 +43,32 @@ class Weight:
     def columns(self) -> int:
         return self.shape[-1]
 
-    def strips(self) -> Iterator[Array]:
-        """All the values in order, a few whole rows at a time."""
-        return (self.read(rows, slice(0, self.columns)) for rows in self._row_spans())
+    @property
+    def region(self) -> Region:
+        return slice(0, self.rows), slice(0, self.columns)
 
     def whole(self) -> Array:
         """All the values at once: for a small weight only."""
-        return np.concatenate(list(self.strips())).reshape(self.shape)
+        return self.read(*self.region).reshape(self.shape)
 
-    def regions(self) -> Iterator[tuple[slice, slice]]:
-        """The rows and columns of parts that cover the weight, in the shape that is fastest to read and write."""
-        rows, columns = slice(0, self.rows), slice(0, self.columns)
-        if self.transposed and self.columns > _TALL:
-            return ((rows, span) for span in spans(columns, STRIP_BYTES // (self.rows * self.dtype.itemsize)))
-        return ((span, columns) for span in self._row_spans())
+    def strips(self) -> Iterator[Array]:
+        """All the values in order, a few whole rows at a time."""
+        return (self.read(*region) for region in self._divide(*self.region, TILE_BYTES, by_column=False))
 
-    def _row_spans(self) -> Iterator[slice]:
-        size = STRIP_BYTES if self.transposed else self.strip or TILE_BYTES
-        return spans(slice(0, self.rows), size // (self.columns * self.dtype.itemsize))
+    def blocks(self) -> Iterator[Region]:
+        """Cover the weight, in the shape that is fastest to read and write."""
+        size = BLOCK_BYTES if self.by_column else 2 * TILE_BYTES
+        return self._divide(*self.region, size, self.by_column and self.columns > _TALL)
+
+    def tiles(self, rows: slice, columns: slice) -> Iterator[Region]:
+        """Cover a region, in the shape that is fastest to read."""
+        return self._divide(rows, columns, TILE_BYTES, self.by_column)
+
+    def _divide(self, rows: slice, columns: slice, size: int, by_column: bool) -> Iterator[Region]:
+        count = size // self.dtype.itemsize
+        if by_column:  # whole cache lines of each row
+            return ((rows, span) for span in spans(columns, (count // length(rows) // 64 or 1) * 64))
+        return ((span, columns) for span in spans(rows, count // length(columns)))
 
 
 def spans(whole: slice, step: int) -> Iterator[slice]:
@@ -69,24 +76,12 @@ def spans(whole: slice, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, whole.stop)) for start in range(whole.start, whole.stop, step))
 
 
-def _length(span: slice) -> int:
+def length(span: slice) -> int:
     return int(span.stop - span.start)
 
 
-def _shift(span: slice, by: int) -> slice:
+def shift(span: slice, by: int) -> slice:
     return slice(span.start + by, span.stop + by)
-
-
-def _empty(rows: slice, columns: slice, dtype: DType) -> Array:
-    return np.empty((_length(rows), _length(columns)), dtype.numpy)
-
-
-def _tiles(weight: Weight, rows: slice, columns: slice) -> Iterator[tuple[slice, Array]]:
-    """A region in pieces of whole rows, each with its place in the region."""
-    step = TILE_BYTES // (_length(columns) * weight.dtype.itemsize)
-    whole = 4 * TILE_BYTES // (weight.columns * weight.dtype.itemsize)  # a file is read in whole rows
-    for piece in spans(rows, max(min(step, whole, 512), 64)):
-        yield _shift(piece, -rows.start), weight.read(piece, columns)
 
 
 def cast(weight: Weight, dtype: DType) -> Weight:
@@ -120,7 +115,8 @@ def concatenate(parts: Sequence[Weight]) -> Weight:
 def stack(count: int, matrix: Callable[[int], Weight]) -> Weight:
     """`matrix(0)`, `matrix(1)` and so on, which have one shape. Each is asked for when it is read."""
     first = matrix(0)
-    return replace(_joined(matrix, range(0, (count + 1) * first.rows, first.rows)), shape=(count, *first.shape))
+    joined = _joined(matrix, range(0, (count + 1) * first.rows, first.rows))
+    return replace(joined, shape=(count, *first.shape), by_column=False)
 
 
 def _joined(part: Callable[[int], Weight], starts: Sequence[int]) -> Weight:
@@ -132,25 +128,23 @@ def _joined(part: Callable[[int], Weight], starts: Sequence[int]) -> Weight:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     first = part(0)
-    return Weight(first.name, (starts[-1], first.columns), first.dtype, read, strip=first.strip)
+    return Weight(first.name, (starts[-1], first.columns), first.dtype, read, by_column=first.by_column)
 
 
 def transpose(weight: Weight) -> Weight:
     def read(rows: slice, columns: slice) -> Array:
-        result = _empty(rows, columns, weight.dtype)
-        for place, tile in _tiles(weight, columns, rows):
-            # Rows a power of two apart compete for the same cache lines, so give them an odd number of lines first.
-            padded = np.empty((len(tile), (tile.shape[1] + 63) // 64 * 64 + 32), bits(tile).dtype)[:, : tile.shape[1]]
-            padded[:] = bits(tile)
-            bits(result)[:, place] = padded.T
-        return result
+        tile = bits(weight.read(columns, rows))
+        # Rows a power of two apart compete for the same cache lines, so give them an odd number of lines first.
+        padded = np.empty((len(tile), (tile.shape[1] + 63) // 64 * 64 + 32), tile.dtype)[:, : tile.shape[1]]
+        padded[:] = tile
+        return padded.T.view(weight.dtype.numpy)
 
-    return Weight(weight.name, (weight.columns, weight.rows), weight.dtype, read, transposed=True)
+    return Weight(weight.name, (weight.columns, weight.rows), weight.dtype, read, by_column=not weight.by_column)
 
 
 def take_rows(weight: Weight, start: int, count: int) -> Weight:
     def read(rows: slice, columns: slice) -> Array:
-        return weight.read(_shift(rows, start), columns)
+        return weight.read(shift(rows, start), columns)
 
     return Weight(weight.name, (count, weight.columns), weight.dtype, read)
 
@@ -161,15 +155,14 @@ def interleave(even: Weight, odd: Weight) -> Weight:
     def read(rows: slice, columns: slice) -> Array:
         pairs = slice(rows.start // 2, (rows.stop + 1) // 2)
         both = np.stack([bits(even.read(pairs, columns)), bits(odd.read(pairs, columns))], axis=1)
-        return both.reshape(-1, _length(columns))[_shift(rows, -2 * pairs.start)].view(even.dtype.numpy)
+        return both.reshape(-1, length(columns))[shift(rows, -2 * pairs.start)].view(even.dtype.numpy)
 
     return Weight(even.name, (2 * even.rows, even.columns), even.dtype, read)
 
 
 def equal(first: Weight, second: Weight) -> bool:
     """Whether two weights of one shape hold the same values. Stops at the first difference."""
-    columns = slice(0, first.columns)
-    tiles = ((first.read(rows, columns), second.read(rows, columns)) for rows in spans(slice(0, first.rows), 256))
+    tiles = ((first.read(*tile), second.read(*tile)) for tile in first.tiles(*first.region))
     return all(
         np.array_equal(bits(a), bits(b)) if a.dtype == b.dtype else np.array_equal(a.astype("f4"), b.astype("f4"))
         for a, b in tiles

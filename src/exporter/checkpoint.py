@@ -2,8 +2,9 @@
 
 import os
 import re
+from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
@@ -31,24 +32,51 @@ _WRAPPERS = re.compile(
 _DERIVED = r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
 _MISMATCH = "Check that config.json belongs to these weights, and that the checkpoint was saved whole."
 
+_Kind = tuple[str, str, tuple[int, ...], Shard]  # the stored name with NUL for the short one; type, shape and file
 
-class Checkpoint:
-    """Tensors are known by their names less any usual prefix: `layers.0.mlp.up_proj.weight`."""
 
-    def __init__(self, source: Source) -> None:
-        self.shards, places = _find_shards(source)
-        self.entries: dict[str, Entry] = {}
-        for entry in _select_entries(list(_open_shards(source, self.shards)), places):
-            twin = self.entries.setdefault(_WRAPPERS.sub("", entry.name), entry)
-            if twin is not entry:
+class Entries(Mapping[str, Entry]):
+    """Tensors by their names less any usual prefix: `layers.0.mlp.up_proj.weight`.
+
+    There may be 300,000, most of which differ only in name and offset. So an `Entry` is put together when asked for.
+    """
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._numbers: dict[str, int] = {}
+        self._offsets, self._kinds, kinds = array("q"), list[_Kind](), dict[_Kind, _Kind]()
+        for number, entry in enumerate(entries):
+            if self._numbers.setdefault(name := _WRAPPERS.sub("", entry.name), number) != number:
+                twin = self[name]
                 cause = f"{twin.name} in {twin.shard.name} and {entry.name} in {entry.shard.name} are the same tensor."
                 raise Refused(Problem(cause, "Save the checkpoint again, with one of them."))
+            kind = entry.name.replace(name, "\0"), entry.dtype, entry.shape, entry.shard
+            self._kinds.append(kinds.setdefault(kind, kind))
+            self._offsets.append(entry.offset)
+
+    def __getitem__(self, name: str) -> Entry:
+        pattern, dtype, shape, shard = self._kinds[number := self._numbers[name]]
+        return Entry(pattern.replace("\0", name), dtype, shape, shard, self._offsets[number])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._numbers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+
+class Checkpoint:
+    def __init__(self, source: Source) -> None:
+        self.shards, places = _find_shards(source)
+        self.entries = Entries(_select_entries(list(_open_shards(source, self.shards)), places))
 
     @property
     def dtype(self) -> DType | None:
-        """The type of most of the matrices, which config.json often misstates. Codes and f32 scales have no say."""
-        matrices = (entry for entry in self.entries.values() if len(entry.shape) > 1 and entry.dtype in DTYPES)
-        counts = Counter(DTYPES[x.dtype] for x in matrices if x.dtype != "F32" or "scale" not in x.name)
+        """The type of most of the matrices, which config.json often misstates. Codes and scales have no say."""
+        weights = (self.entries[name] for name in self.entries if name.endswith((".weight", "_proj")))
+        counts = Counter(DTYPES[x.dtype] for x in weights if len(x.shape) > 1 and x.dtype in DTYPES)
         return counts.most_common(1)[0][0] if counts else None
 
 
@@ -57,7 +85,7 @@ class Account:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._entries = checkpoint.entries
-        self._unused = dict(checkpoint.entries)
+        self._unused = dict.fromkeys(checkpoint.entries)
         self._problems: list[Problem] = []
 
     def __contains__(self, name: str) -> bool:
@@ -84,9 +112,9 @@ class Account:
     def close(self, ignorable: list[str]) -> None:
         """Refuse unless every tensor was right, and was used or matches one of the `ignorable` patterns."""
         ignored = re.compile("|".join([_DERIVED, *ignorable]))
-        for name, entry in self._unused.items():
-            if not ignored.fullmatch(name):
-                self._note(Problem(f"Tensor {entry.name} has no place in the model of config.json.", _MISMATCH))
+        for entry in (self._entries[name] for name in self._unused if not ignored.fullmatch(name)):
+            self._note(Problem(f"Tensor {entry.name} has no place in the model of config.json.", _MISMATCH))
+        self._unused.clear()  # the experts' recipes keep this account until they are written
         refuse_any(self._problems)
 
     def _note(self, problem: Problem) -> None:

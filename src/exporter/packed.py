@@ -5,20 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, reduce
-from operator import or_
+from functools import cache
 
 import numpy as np
 
 from mobius.components.dtypes import Array, DType, bits, convert
 from mobius.components.errors import MobiusError, Problem
 from mobius.components.quantize import FP8_BLOCK, INT_BLOCK, Format, Quantized, pack_nibbles
-from mobius.components.tensors import TILE_BYTES, Weight, cast, spans
+from mobius.components.tensors import Weight, cast
 
 _AGAIN = "Download the checkpoint again, or quantize the model again."
 _WIDEN = "Pass --quantize none, which widens the weights."
 _F16_MAX = 65504
-_STRIP_BYTES = 8 << 20  # of AWQ and GPTQ codes, each strip of which takes a pass over the whole source
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +40,11 @@ class Packed:
         return {"int4": 8, "int8": 128, "fp8": 0}[self.kind]
 
     def weight(self) -> Weight:
-        return replace(self.codes, dtype=DType.F32, read=self._widen, transposed=False, stored=self._repack())
+        return replace(self.codes, dtype=DType.F32, read=self._widen, stored=self._repack())
 
     def _widen(self, rows: slice, columns: slice) -> Array:
         scales, zeros = self._steps(rows, self._groups(columns))
-        codes = self._codes(rows, columns)
+        codes = np.ascontiguousarray(self._codes(rows, columns))
         values = convert(codes, DType.F32.numpy) if self.kind == "fp8" else np.subtract(codes, zeros, dtype=np.float32)
         with np.errstate(over="ignore"):  # the graph's cast reports it
             return np.multiply(values, scales, out=values)
@@ -78,11 +76,11 @@ class Packed:
             return Weight(source.name, (count, width), dtype, read)
 
         narrow = _in_nibbles if form.bits == 4 else lambda weight: weight
-        codes = narrow(replace(self.codes, dtype=DType.F8 if fp8 else DType.U8, read=self._codes, transposed=False))
+        codes = narrow(replace(self.codes, dtype=DType.F8 if fp8 else DType.U8, read=self._codes))
         codes = unpack(self.words, 8, codes.columns) if self.words else codes
         return Quantized(
             form,
-            replace(codes, strip=_STRIP_BYTES if (self.words or self.codes).transposed else 0),
+            codes,
             part(self.scales, len(groups), DType.F32, scales),
             narrow(part(self.zeros, len(groups), DType.U8, zeros)) if self.zeros and form.asymmetric else None,
         )
@@ -127,10 +125,10 @@ def _block_groups(inputs: int, block: int, width: int) -> Array:
     return np.arange(0, inputs, block) // width
 
 
-def unpack(words: Weight, size: int, count: int, order: tuple[int, ...] = (), add: int = 0) -> Weight:
+def unpack(words: Weight, size: int, count: int, dealt: bool = False, add: int = 0) -> Weight:
     """The first `count` fields of `size` bits in each row of 32-bit words, after `add` is added to each word.
 
-    A word's fields come with the lowest first, or in `order`.
+    A word's fields come with the lowest first, unless they are `dealt`: the even ones low, and the odd ones high.
     """
     each = 32 // size
 
@@ -138,28 +136,24 @@ def unpack(words: Weight, size: int, count: int, order: tuple[int, ...] = (), ad
         start = columns.start // each
         found = words.read(rows, slice(start, -(-columns.stop // each)))
         found = bits(found) + np.uint32(add) if add else bits(found)
-        if order:
-            found = reduce(
-                or_, ((found >> size * old & (1 << size) - 1) << size * new for new, old in enumerate(order))
-            )
-        fields = found.view(np.uint8)
+        for distance, mask in ((8, 0x0000FF00), (4, 0x00F000F0)) if dealt else ():
+            change = (found >> distance ^ found) & mask  # swaps the bits of the mask with those above them
+            found = found ^ change * (1 << distance | 1)
+        fields = np.ascontiguousarray(found).view(np.uint8)
         if size == 4:
             pairs = fields.astype("<u2")
             fields = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
         return fields[:, columns.start - start * each : columns.stop - start * each]
 
-    return Weight(words.name, (words.rows, count), DType.U8, read)
+    return Weight(words.name, (words.rows, count), DType.U8, read, words.by_column)
 
 
 def _in_nibbles(codes: Weight) -> Weight:
     """A row of odd length is padded."""
 
-    def piece(rows: slice, columns: slice) -> Array:
+    def read(rows: slice, columns: slice) -> Array:
         found = codes.read(rows, slice(2 * columns.start, min(2 * columns.stop, codes.columns)))
         return pack_nibbles(np.pad(found, ((0, 0), (0, found.shape[1] % 2))))
-
-    def read(rows: slice, columns: slice) -> Array:
-        return np.hstack([piece(rows, span) for span in spans(columns, TILE_BYTES // 2 // (rows.stop - rows.start))])
 
     return replace(codes, shape=(codes.rows, -(-codes.columns // 2)), read=read)
 

@@ -16,7 +16,6 @@ from mobius.tasks.raw import RawConfig
 
 _OTHER = "Export the model's unquantized checkpoint, or one in FP8, AWQ, GPTQ or compressed-tensors' W4A16 or FP8."
 _OLD_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
-_AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 # Activations stay wide, and the config gives each matrix's shape.
 _UNUSED = r".*\.((input|output)_(scale|zero_point)|activation_scale|weight_shape)"
 
@@ -135,13 +134,14 @@ class Unpacked:
 
     def __init__(self, account: Account, checkpoint: Checkpoint, scheme: Scheme) -> None:
         self._account, self._entries, self._scheme = account, checkpoint.entries, scheme
-        self._taken: set[str] = set()
+        self._biases: set[str] = set()  # that the model has
 
     def __contains__(self, name: str) -> bool:
         return name in self._account or self._is_packed(name)
 
     def take(self, name: str, shape: tuple[int, ...]) -> Weight:
-        self._taken.add(name)
+        if name.endswith(".bias"):
+            self._biases.add(name)
         if len(shape) == 2 and self._is_packed(name):
             return self._matrix(name.removesuffix("weight"), *shape).weight()
         return self._account.take(name, shape)
@@ -179,12 +179,11 @@ class Unpacked:
             scales, index = transpose(take("scales", count, rows, types=DTYPES)), "g_idx"
             # The first GPTQ format stores each word of zero points less a one in every field, with borrows.
             ones = 0xFFFFFFFF // ((1 << bits) - 1) if scheme.packing == "gptq" else 0
-            order = _AWQ_ORDER if scheme.packing == "awq" else ()
-            zeros = transpose(unpack(take("qzeros", count, in_words(rows)), bits, rows, order, ones))
+            zeros = transpose(unpack(take("qzeros", count, in_words(rows)), bits, rows, scheme.packing == "awq", ones))
         if scheme.packing == "fp8":
             codes = take("weight", rows, columns, types=["F8_E4M3"])
         elif scheme.packing == "awq":
-            codes = transpose(unpack(take("qweight", columns, in_words(rows)), bits, rows, _AWQ_ORDER))
+            codes = transpose(unpack(take("qweight", columns, in_words(rows)), bits, rows, dealt=True))
         elif scheme.packing == "pack-quantized":
             codes = unpack(words := take("weight_packed", rows, in_words(columns)), bits, columns)
             if not scheme.symmetric:
@@ -197,7 +196,7 @@ class Unpacked:
 
         def check_bias(span: slice) -> None:
             """AutoGPTQ saves a bias of zeros for a layer that has none."""
-            if bias and f"{prefix}bias" not in self._taken and bias.read(slice(0, 1), span).any():
+            if bias and f"{prefix}bias" not in self._biases and bias.read(slice(0, 1), span).any():
                 cause = f"Tensor {bias.name} is not zero, and has no place in the model of config.json."
                 raise MobiusError(Problem(cause, "Check that config.json belongs to these weights."))
 

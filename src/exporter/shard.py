@@ -2,17 +2,15 @@
 
 import math
 import os
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from mobius.components.dtypes import Array, DType, bits
 from mobius.components.errors import MobiusError, Problem, Refused
-from mobius.components.tensors import Weight
+from mobius.components.tensors import TILE_BYTES, Weight, length, spans
 from mobius.exporter.jsonfile import MAX_BYTES, over_limit, parse_object, refuse_lfs_pointer
 from mobius.exporter.source import Source
 
@@ -32,15 +30,15 @@ class Shard:
         with source.peek(name) as file:
             first = file.read(64)
             refuse_lfs_pointer(first, name)
-            self._size, length = file.seek(0, os.SEEK_END), int.from_bytes(first[:8], "little")
+            self._size, count = file.seek(0, os.SEEK_END), int.from_bytes(first[:8], "little")
             if len(first) > 8 and first[8:9] != b"{":
                 raise Refused(Problem(f"{name} is not a safetensors file.", _AGAIN))
-            if length > MAX_BYTES:
+            if count > MAX_BYTES:
                 raise over_limit(f"The header of {name}", f"{MAX_BYTES >> 20} MiB")
-            if self._size < 8 + length:
+            if self._size < 8 + count:
                 raise Refused(Problem(f"{name} is truncated: it ends in its header, at byte {self._size:,}.", _AGAIN))
             file.seek(8)
-            self.header = file.read(length)
+            self.header = file.read(count)
 
     def entries(self) -> Iterator["Entry"]:
         """The tensors, which must cover the rest of the file exactly. Call it once: it lets the header go."""
@@ -51,25 +49,30 @@ class Shard:
             if not (is_plain(name) and _well_formed(info)):
                 cause = f"{self.name} gives tensor {name[:MAX_NAME]!r} an impossible name, type, shape or place."
                 raise Refused(Problem(cause, _AGAIN))
-        size, end, shapes = self._size, 0, dict[tuple[int, ...], tuple[int, ...]]()
+        size, end = self._size, 0
         for name, info in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if info["data_offsets"][0] != end:
                 cause = f"{self.name} is damaged: tensor {name} does not start where the last one ends."
                 raise Refused(Problem(cause, _AGAIN))
-            shape = shapes.setdefault(shape := tuple(info["shape"]), shape)  # thousands of experts share a few
-            yield Entry(name, sys.intern(info["dtype"]), shape, self, start + end)
+            yield Entry(name, info["dtype"], tuple(info["shape"]), self, start + end)
             end = info["data_offsets"][1]
         if size != start + end:
             state = "truncated" if size < start + end else "damaged"
             raise Refused(Problem(f"{self.name} is {state}: it has {size:,} bytes instead of {start + end:,}.", _AGAIN))
 
-    def read(self, start: int, shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
-        """The matrix at `start`. Copying it from the page cache takes less time than mapping it would."""
-        values = np.empty(shape, dtype)
+    def read(self, start: int, shape: tuple[int, int], dtype: np.dtype[Any], columns: slice) -> Array:
+        """Some columns of the matrix at `start`. Copying from the page cache takes less time than mapping it would."""
+        values = np.empty((shape[0], length(columns)), dtype)
         with self.path.open("rb") as file:
             self._check(file)
             file.seek(start)
-            file.readinto(bits(values).data)
+            if values.shape == shape:
+                file.readinto(bits(values).data)
+            else:
+                for rows in spans(slice(0, shape[0]), TILE_BYTES // (shape[1] * dtype.itemsize)):
+                    whole = bits(np.empty((length(rows), shape[1]), dtype))
+                    file.readinto(whole.data)
+                    bits(values)[rows] = whole[:, columns]
             self._check(file)  # a short read, too, means that the file has changed
         return values
 
@@ -81,8 +84,7 @@ class Shard:
             raise MobiusError(Problem(f"{self.path} changed during the export.", fix))
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     """A tensor as a header describes it."""
 
     name: str
@@ -101,7 +103,7 @@ class Entry:
     def _read(self, rows: slice, columns: slice) -> Array:
         dtype, width = _READABLE[self.dtype].numpy, self.shape[-1] if self.shape else 1
         start = self.offset + rows.start * width * dtype.itemsize
-        return self.shard.read(start, (rows.stop - rows.start, width), dtype)[:, columns]
+        return self.shard.read(start, (length(rows), width), dtype, columns)
 
 
 def is_plain(name: str) -> bool:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import groupby
+from itertools import cycle, groupby
 from pathlib import Path
 from typing import IO
 
@@ -15,14 +15,15 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from mobius.components.dtypes import bits
+from mobius.components.dtypes import Array, bits
 from mobius.components.initializer import StreamedTensor
-from mobius.components.tensors import THREADS
+from mobius.components.tensors import BLOCK_BYTES, TILE_BYTES, length, shift
 from mobius.exporter.genai_config import MODEL
 
 DATA = f"{MODEL}.data"
 INLINE_BYTES = 1024  # tensors up to this size are stored in the graph itself
-_QUEUED = 64  # jobs; the largest models have a million
+_THREADS = 6  # at most. Each takes up to 10 MB, and more would wait for the file, which takes one write at a time.
+_QUEUED = 8  # blocks
 
 
 class _Gap(StreamedTensor):
@@ -32,9 +33,6 @@ class _Gap(StreamedTensor):
 
     def tofile(self, file: IO[bytes]) -> None:
         self.offset = file.tell()
-
-
-_Region = tuple[_Gap, slice, slice]
 
 
 def weight_sizes(model: ir.Model) -> dict[str, int]:
@@ -59,46 +57,71 @@ def write_model(model: ir.Model, folder: Path, progress: bool = False, name: str
         threadpool_limits(1),  # an adapter's products run on the writer's own threads
         tqdm(total=total, unit="B", unit_scale=True, desc="Writing", leave=False, disable=not progress or None) as bar,
     ):
-        for size in _fill(file, gaps):
-            bar.update(size)
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS))
+        try:
+            for block in _read_ahead(gaps, pool):
+                bar.update(block.write(file))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
-def _fill(file: IO[bytes], gaps: Sequence[_Gap]) -> Iterator[int]:
-    """Yields the bytes of each job. The threads share a large weight, and take turns at the file."""
-    np.empty(30 << 20, np.uint8)  # having freed a block, glibc reuses smaller ones instead of mapping each afresh
-    lock, queue = threading.Lock(), deque[Future[int]]()
-    pool = ThreadPoolExecutor(THREADS)
+class _Block:
+    """A region of a weight, which is read in tiles and written at once."""
 
-    def write(job: list[_Region]) -> int:
-        return sum(_write_region(file, lock, *region) for region in job)
+    def __init__(self, gap: _Gap, rows: slice, columns: slice, buffers: Iterator[Array] | None = None) -> None:
+        self.gap, self.rows, self.columns = gap, rows, columns
+        size = length(rows) * length(columns) * gap.weight.dtype.itemsize
+        large = 2 * TILE_BYTES < size <= BLOCK_BYTES
+        memory = next(buffers)[:size] if buffers and large else np.empty(size, np.uint8)
+        self.values = bits(memory.view(gap.weight.dtype.numpy)).reshape(length(rows), -1)
 
-    try:
-        for job in _jobs(gaps):
-            queue.append(pool.submit(write, job))
-            if len(queue) > _QUEUED:
-                yield queue.popleft().result()
-        yield from (future.result() for future in queue)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def read(self, rows: slice, columns: slice) -> None:
+        tile = bits(self.gap.weight.read(rows, columns))
+        place = self.values[shift(rows, -self.rows.start), shift(columns, -self.columns.start)]
+        if (tile.shape, tile.dtype) != (place.shape, place.dtype):  # numpy might broadcast or cast it
+            raise RuntimeError(f"{self.gap.name} gave {tile.shape} of {tile.dtype} for rows {rows}, columns {columns}")
+        place[:] = tile
 
-
-def _jobs(gaps: Sequence[_Gap]) -> Iterator[list[_Region]]:
-    """A matrix's codes and scales go together, since one pass over its rows gives both."""
-    groups = groupby(gaps, lambda gap: id(gap) if gap.weight.transposed else (gap.weight.name, gap.weight.rows))
-    for _, (first, *others) in groups:
-        for gap in (first, *others):
-            gap.weight.read(slice(0, 1), slice(0, 1))  # a source that loads on first use does so on one thread
-        for rows, columns in first.weight.regions():
-            yield [(first, rows, columns), *((gap, rows, slice(0, gap.weight.columns)) for gap in others)]
-
-
-def _write_region(file: IO[bytes], lock: threading.Lock, gap: _Gap, rows: slice, columns: slice) -> int:
-    values, width = np.ascontiguousarray(bits(gap.weight.read(rows, columns))), gap.weight.columns
-    # A short tensor would load and run, padded with zeros.
-    if (values.shape, values.itemsize) != ((rows.stop - rows.start, columns.stop - columns.start), gap.dtype.itemsize):
-        raise RuntimeError(f"{gap.name} gave {values.shape} of {values.dtype} for rows {rows} and columns {columns}")
-    with lock:
-        for row, run in enumerate([values] if values.shape[1] == width else values, rows.start):
-            file.seek(gap.offset + (row * width + columns.start) * values.itemsize)
+    def write(self, file: IO[bytes]) -> int:
+        values, width = self.values, self.gap.weight.columns
+        for row, run in enumerate([values] if values.shape[1] == width else values, self.rows.start):
+            file.seek(self.gap.offset + (row * width + self.columns.start) * values.itemsize)
             file.write(run.data)
-    return values.nbytes
+        return values.nbytes
+
+
+def _read_ahead(gaps: Sequence[_Gap], pool: ThreadPoolExecutor) -> Iterator[_Block]:
+    """Blocks with their values. While the caller writes one, the pool's threads share the tiles of the next ones."""
+    np.empty(16 * TILE_BYTES, np.uint8)  # having freed this, glibc reuses smaller arrays instead of mapping each afresh
+    buffers = cycle(np.empty((2, BLOCK_BYTES), np.uint8))  # large blocks take turns in these
+    begun = deque[tuple[list[_Block], list[Future[None]]]]()
+
+    def oldest() -> list[_Block]:
+        blocks, tiles = begun.popleft()
+        for tile in tiles:
+            tile.result()
+        return blocks
+
+    for first, *others in _groups(gaps):
+        for rows, columns in first.weight.blocks():
+            block = _Block(first, rows, columns, buffers)
+            while len(begun) > _QUEUED or any(np.may_share_memory(block.values, x[0].values) for x, _ in begun):
+                yield from oldest()
+            blocks = [block, *(_Block(gap, rows, gap.weight.region[1]) for gap in others)]
+            begun.append((blocks, [pool.submit(_read, blocks, *tile) for tile in first.weight.tiles(rows, columns)]))
+    while begun:
+        yield from oldest()
+
+
+def _groups(gaps: Sequence[_Gap]) -> Iterator[list[_Gap]]:
+    """A matrix's codes and scales go together, since one pass over its rows gives both."""
+    for _, (*group,) in groupby(gaps, lambda x: id(x) if x.weight.by_column else (x.weight.name, x.weight.rows)):
+        for gap in group:
+            gap.weight.read(slice(0, 1), slice(0, 1))  # a source that loads on first use does so on one thread
+        yield group
+
+
+def _read(blocks: Sequence[_Block], rows: slice, columns: slice) -> None:
+    blocks[0].read(rows, columns)
+    for block in blocks[1:]:
+        block.read(rows, block.columns)
