@@ -1,4 +1,8 @@
-"""A dynamic package with recurrent layers, which GenAI serves only through og.Generator."""
+"""The requests to a dynamic package that need og.Generator.
+
+The Engine cannot run such a package if it has recurrent layers. Nor can it split a prompt, whose logits take 2.4 GB
+for 4,000 of Qwen's tokens.
+"""
 
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -9,17 +13,27 @@ from typing import Any
 import numpy as np
 
 from mobius.components.errors import MobiusError, Problem
-from mobius.exporter.runtime.engine import Engine, Event, Request, Sampling, is_recurrent, paged_settings, read_config
+from mobius.exporter.runtime.engine import (
+    Engine,
+    Event,
+    Request,
+    Sampling,
+    is_recurrent,
+    paged_settings,
+    read_config,
+    uses_cuda,
+)
+
+LONG, CHUNK = 1024, 512  # on a CPU, a prompt of more tokens than the first is read in steps of the second
 
 
 def open_engine(package: Path, overlay: dict[str, Any] | None = None) -> Engine:
     """Whatever serves the package."""
-    config = read_config(package)
-    return (Generators if is_recurrent(config) and not paged_settings(config) else Engine)(package, overlay)
+    return (Engine if paged_settings(read_config(package)) else Generators)(package, overlay)
 
 
 class Generators(Engine):
-    """Serves one request at a time, in order. A request is the Python generator of its tokens."""
+    """Serves those one at a time, each as the Python generator of its tokens, and leaves the others to the Engine."""
 
     def __init__(self, package: Path, overlay: dict[str, Any] | None = None) -> None:
         super().__init__(package, overlay)
@@ -27,20 +41,26 @@ class Generators(Engine):
 
     @property
     def busy(self) -> bool:
-        return bool(self._queue)
+        return bool(self._queue) or super().busy
 
     def submit(self, prompt: Sequence[int], sampling: Sampling) -> Request:
-        # The Engine cannot run the request, but refuses a bad length, setting or schema. It takes no seed here.
+        split = len(prompt) > LONG and not uses_cuda(self.config)
+        if not (split or is_recurrent(self.config)):
+            return super().submit(prompt, sampling)
+        # The Engine still refuses a bad length, setting or schema. It takes no seed here.
         super().close(super().submit(prompt, replace(sampling, seed=None)))
-        self._queue.append(self._reply(prompt, sampling))
+        self._queue.append(self._reply(prompt, sampling, CHUNK if split else len(prompt)))
         return self._queue[-1]
 
     def close(self, request: Request) -> None:
+        super().close(request)
         if request in self._queue:
             self._queue.remove(request)
             request.close()
 
     def step(self) -> list[Event]:
+        if not self._queue:
+            return super().step()
         request = self._queue[0]
         try:
             token, finish = next(request)
@@ -50,7 +70,7 @@ class Generators(Engine):
             self.close(request)
         return [Event(request, token, finish)]
 
-    def _reply(self, prompt: Sequence[int], sampling: Sampling) -> Generator[tuple[int | None, str | None]]:
+    def _reply(self, prompt: Sequence[int], sampling: Sampling, chunk: int) -> Generator[tuple[int | None, str | None]]:
         model, most = self.config["model"], min(sampling.max_generated_tokens, self.max_length - len(prompt))
         search = {
             "max_length": len(prompt) + most,
@@ -67,7 +87,8 @@ class Generators(Engine):
         if sampling.json_schema:
             settings.set_guidance("json_schema", sampling.json_schema)
         generator = self._og.Generator(self._model, settings)
-        generator.append_tokens(np.asarray(prompt, np.int32))
+        for first in range(0, len(prompt), chunk):
+            generator.append_tokens(np.asarray(prompt[first : first + chunk], np.int32))
         for count in range(1, most + 1):
             try:
                 generator.generate_next_token()
