@@ -1,49 +1,81 @@
-"""mobius beside GenAI's model builder on a CPU, in f32: the dynamic export, the paged one, and the builder's.
+"""mobius's packages on a CPU, in each format, beside the dynamic f32 one of GenAI's model builder.
 
     python benchmarks/on_cpu.py CHECKPOINT_FOLDER WORK_FOLDER
 
-All three get the same threads. Needs the cpu and verify extras, and an idle machine.
+All get the same threads. Needs the cpu and verify extras, and an idle machine.
 """
 
+import statistics
 import subprocess
 import sys
+import timeit
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import mobius
-from mobius.exporter.runtime.bench import Load, bench
+import joblib
+import numpy as np
 
-ONE, MANY = Load(1, 128, 64), Load(16, 128, 64)
-LOADS = [ONE, MANY]
-TURNS = 5
-RATIOS = [
-    (("dynamic", ONE), ("builder", ONE)),
-    (("paged", ONE), ("dynamic", ONE)),
-    (("paged", MANY), ("dynamic", ONE)),
-    (("paged", MANY), ("dynamic", MANY)),
-]
+import mobius
+from mobius.exporter.cli.common import table
+from mobius.exporter.runtime.bench import Load, bench
+from mobius.exporter.writer import DATA
+
+PAGED = {"features": ["paged-attention"]}
+EXPORTS = {
+    "dynamic": {},
+    "paged": PAGED,
+    "paged-f16": {**PAGED, "dtype": "f16"},
+    "paged-int8-cache": {**PAGED, "kv_cache": "int8"},
+    "paged-int8": {**PAGED, "quantize": "int8"},
+    "paged-int4": {**PAGED, "quantize": "int4"},
+}
+LOADS = [Load(1, 128, 64), Load(16, 128, 64), Load(1, 4000, 16)]
+TURNS = 3
+
+
+def export(checkpoint, folder):
+    for name, options in EXPORTS.items():
+        mobius.export(checkpoint, folder / name, ep="cpu", **options)
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu", "-p", "fp32", "-i", checkpoint]
+    with (folder / "builder.log").open("w") as log:
+        paths = ["-o", folder / "builder", "-c", folder / "builder-cache"]
+        subprocess.run([*builder, *paths], stdout=log, stderr=log, check=True)
+
+
+def read_ms(size):
+    """The time that all cores take to read so many bytes: the floor of a step."""
+    cores = joblib.cpu_count(only_physical_cores=True)
+    parts = np.ones((cores, size // cores // 4), np.uint32)
+    with ThreadPoolExecutor(cores) as threads:
+        return 1000 * statistics.median(timeit.repeat(lambda: list(threads.map(np.max, parts)), number=1, repeat=50))
+
+
+def figures(report):
+    one, many, long = (result.warm for result in report.results)
+    return {
+        "1 request, tokens/s": one.tokens_per_second,
+        "Step, ms": one.step_ms,
+        "16 requests, tokens/s": many.tokens_per_second,
+        "First token of 4,000, s": long.first_token_ms / 1000,
+        "Step after them, ms": long.step_ms,
+    }
 
 
 def main(checkpoint, folder):
-    packages = {name: Path(folder, name) for name in ("dynamic", "paged", "builder")}
-    for name, features in (("dynamic", []), ("paged", ["paged-attention"])):
-        mobius.export(checkpoint, packages[name], features=features, ep="cpu", dtype="f32")
-    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu", "-p", "fp32", "-i", checkpoint]
-    with Path(folder, "builder.log").open("w") as log:
-        paths = ["-o", packages["builder"], "-c", Path(folder, "builder-cache")]
-        subprocess.run([*builder, *paths], stdout=log, stderr=log, check=True)
-    # The packages take turns, since a CPU's speed drifts over minutes.
-    runs = defaultdict(list)
-    for report in bench(list(packages.values()) * TURNS, LOADS, repeats=1):
-        for result in report.results:
-            runs[Path(report.package).name, result.load].append(result.warm)
-    warm = {key: sorted(timings, key=lambda x: x.tokens_per_second)[TURNS // 2] for key, timings in runs.items()}
-    for (name, load), timing in warm.items():
-        print(f"{name}, {load}: {timing.tokens_per_second:.1f} tokens/s, {timing.step_ms:.1f} ms a step")
-    for ours, other in RATIOS:
-        names = " over ".join(f"{name} ({load.concurrency} at once)" for name, load in (ours, other))
-        print(f"Tokens/s, {names}: {warm[ours].tokens_per_second / warm[other].tokens_per_second:.2f}x")
+    export(checkpoint, folder)
+    runs, floors = defaultdict(list), []
+    for _ in range(TURNS):  # the packages take turns, since a CPU's speed drifts over minutes
+        floors.append(read_ms((folder / "dynamic" / DATA).stat().st_size))
+        for report in bench([folder / name for name in ("builder", *EXPORTS)], LOADS, repeats=1):
+            runs[Path(report.package).name].append(figures(report))
+    columns = list(runs["builder"][0])
+    rows = [
+        [name, *(f"{statistics.median(x[key] for x in turns):.1f}" for key in columns)] for name, turns in runs.items()
+    ]
+    print(table([["Package", *columns], *rows]))
+    print(f"Reading the f32 weights once takes {statistics.median(floors):.1f} ms.")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -460,6 +460,14 @@ def test_without_torch_it_names_the_extra(source, exported):
     assert b'needs torch.\n  Fix: Run pip install ".[verify]"' in result.stderr
 
 
+def test_a_source_in_which_transformers_finds_no_vocabulary_is_refused(source, exported):
+    package = exported(source, **F32)
+    (source / "tokenizer.json").unlink()
+    edit_json(source / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    with pytest.raises(Refused, match="finds no vocabulary"):
+        verify(package)
+
+
 # On a GPU
 
 

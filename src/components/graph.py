@@ -59,7 +59,7 @@ class Ops:
 class Graph:
     """`g["mlp"]` is the same graph, with weights looked up, and nodes named, under that prefix.
 
-    `dtype` is the type of weights and activations. With `cuda` off, each CUDA-only op is spelled in standard ops.
+    `dtype` is the type of weights and activations. With `cuda` off, each CUDA-only op is spelled in CPU ops.
     `weight_format` is int4, int8, fp8 or `linear.STORED` for quantized matrices.
     """
 
@@ -153,12 +153,12 @@ class Graph:
         return self.cast(self.op.Mul(self.cast(x, DType.F32), self.constant(factor, DType.F32)), self.dtype)
 
     def fold(self, count: Value, start: Value, step: Callable[[Graph, Value, Value], Value]) -> Value:
-        """A Loop: `state = start`, then `state = step(body, i, state)` for each `i` below `count`."""
+        """A Loop: `state = start`, then `state = step(body, i, state)` for each `i` below `count`, in f32."""
         body = self[f"loop_{next(self._counter)}"]
         body._tape = TapeBuilder()
         index = ir.val(f"{body._scope}index", ir.DataType.INT64, [])
         going = ir.val(f"{body._scope}going", ir.DataType.BOOL, [])
-        state = ir.val(f"{body._scope}state", IR_TYPES[self.dtype])
+        state = ir.val(f"{body._scope}state", ir.DataType.FLOAT)
         outputs = [body.op.Identity(going), step(body, index, state)]
         graph = ir.Graph([index, going, state], outputs, nodes=body._tape.nodes, name=body._scope)
         return self.op.Loop(count, None, start, body=graph)

@@ -99,14 +99,14 @@ def paged_attention(
         """The runtime binds each pool's input and output to one buffer, so this writes in place."""
         if scales is not None:
             x = op.Div(g.cast(x, DType.F32), scales)
-            if pool_type is not None and pool_type.is_integer():
+            if pool_type == ir.DataType.INT8:
                 x = g.cast(op.Clip(op.Round(x), g.constant(-127.0, DType.F32), g.constant(127.0, DType.F32)), DType.I8)
             else:
                 x = g.cast(g.cast(x, DType.F8), g.dtype)  # no CPU kernel scatters FP8, so such a pool is lowered wide
         return op.ScatterND(pool, step.slots, op.Squeeze(x, [2]))
 
     def read(body: Graph, rows: Value, context: Value) -> Value:
-        """Without this cast, ONNX Runtime would put in its own, before the Gather: of the whole pool."""
+        """Attention is in f32. Left to widen f16 itself, ONNX Runtime would cast the whole pool, in every step."""
         x = body.op.Gather(rows, context)
         if pool_type == ir.DataType.INT8:  # faster than a Cast
             return body.op.DequantizeLinear(x, g.constant(1.0, DType.F32))
@@ -127,7 +127,7 @@ def paged_attention(
 
     def attend(body: Graph, batch: Value, rows: Value) -> Value:
         """Replace one batch's queries among `rows` by their results."""
-        op, rows.dtype = body.op, ir.DataType.FLOAT
+        op = body.op
         queries, context, mask = (op.SequenceAt(x, batch) for x in batches)
         keys = read(body, key_rows, context)
         values = keys if value_rows is None else read(body, value_rows, context)

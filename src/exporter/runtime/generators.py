@@ -24,7 +24,7 @@ from mobius.exporter.runtime.engine import (
     uses_cuda,
 )
 
-LONG, CHUNK = 1024, 512  # on a CPU, a prompt of more tokens than the first is read in steps of the second
+CHUNK = 512  # tokens of a prompt in one step, on a CPU
 
 
 def open_engine(package: Path, overlay: dict[str, Any] | None = None) -> Engine:
@@ -33,7 +33,7 @@ def open_engine(package: Path, overlay: dict[str, Any] | None = None) -> Engine:
 
 
 class Generators(Engine):
-    """Serves those one at a time, each as the Python generator of its tokens, and leaves the others to the Engine."""
+    """Serves such requests one at a time, each as the Python generator of its tokens. The Engine has the others."""
 
     def __init__(self, package: Path, overlay: dict[str, Any] | None = None) -> None:
         super().__init__(package, overlay)
@@ -44,12 +44,12 @@ class Generators(Engine):
         return bool(self._queue) or super().busy
 
     def submit(self, prompt: Sequence[int], sampling: Sampling) -> Request:
-        split = len(prompt) > LONG and not uses_cuda(self.config)
-        if not (split or is_recurrent(self.config)):
+        chunk = len(prompt) if uses_cuda(self.config) else CHUNK
+        if len(prompt) <= chunk and not is_recurrent(self.config):
             return super().submit(prompt, sampling)
         # The Engine still refuses a bad length, setting or schema. It takes no seed here.
         super().close(super().submit(prompt, replace(sampling, seed=None)))
-        self._queue.append(self._reply(prompt, sampling, CHUNK if split else len(prompt)))
+        self._queue.append(self._reply(prompt, sampling, chunk))
         return self._queue[-1]
 
     def close(self, request: Request) -> None:

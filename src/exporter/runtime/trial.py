@@ -72,10 +72,9 @@ def _replies(folder: Path, config: dict[str, Any], prompts: list[list[int]], cou
     blocks = sum(-(-(len(prompt) + count) // block_size(config)) for prompt in prompts)
     if "mtp" in config["model"]:
         blocks = with_head(blocks, *(bytes_per_token(ir.load(folder / name)) for name in (MODEL, HEAD_MODEL)))
-    engine = open_engine(
-        folder, {"engine": {"dynamic_batching": {"num_blocks": blocks}}} if paged_settings(config) else {}
-    )
-    replies = engine.generate(prompts, Sampling(count, count, temperature=0, repetition_penalty=1))
+    overlay = {"engine": {"dynamic_batching": {"num_blocks": blocks}}} if paged_settings(config) else {}
+    greedy = Sampling(count, count, temperature=0, repetition_penalty=1)
+    replies = open_engine(folder, overlay).generate(prompts, greedy)
     if any(len(reply) != count for reply in replies):
         raise RuntimeError(f"the Engine gave {[len(reply) for reply in replies]} tokens, not {count} for each prompt")
     return replies
