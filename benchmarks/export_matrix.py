@@ -2,8 +2,9 @@
 
     python benchmarks/export_matrix.py /dev/shm/work [ROW ...] [--runs 3] [--tiny]
 
-A ROW is a name in ROWS. Checkpoints have the published widths and fewer layers. `cp` copies the larger of the
-checkpoint and the package. Needs the test extra, no GPU, and 20 GB in the folder. What is made in it is removed.
+A ROW is a name in ROWS. Checkpoints have the published widths and fewer layers. The multiple is of the time that `cp`,
+at its best, needs for the larger of the checkpoint and the package. Needs the test extra, no GPU, and 12 GB in the
+folder. What is made in it is removed.
 """
 
 import argparse
@@ -16,7 +17,6 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
-from statistics import median
 
 from against_builder import timed
 from export_speed import export
@@ -30,24 +30,24 @@ FORMATS = {
     **{name: ["--quantize", name] for name in ("int4", "int8", "fp8", "none")},
     "kv-int8": ["--kv-cache", "int8"],
 }
-PLAIN, QUANTIZED = [name for name in FORMATS if name != "none"], ["default", "cpu", "none"]
-LATENT = [name for name in PLAIN if name != "kv-int8"]
+PLAIN, QUANTIZED = ["default", "f16", "cpu", "int4", "int8", "fp8"], ["default", "cpu", "none"]
+ALL = [*PLAIN, "kv-int8"]
 DECOMPRESSED = ["--features", "decompressed-attention"]
 # The geometry, its layers, how it is stored, the formats and any more options.
 ROWS = {
     "qwen2": ("qwen2.5-7b", 2, "bfloat16", PLAIN),
-    "qwen3": ("qwen3-4b", 6, "bfloat16", PLAIN),
+    "qwen3": ("qwen3-4b", 6, "bfloat16", ALL),
     "llama": ("llama-3.2-1b", 12, "bfloat16", PLAIN),
     "mistral": ("mistral-7b", 3, "bfloat16", PLAIN),
     "phi3": ("phi-3-mini", 7, "bfloat16", PLAIN),
-    "qwen3-moe": ("qwen3-30b-a3b", 1, "bfloat16", PLAIN),
-    "deepseek": ("deepseek-v2-lite", 2, "bfloat16", LATENT),
-    "deepseek-decompressed": ("deepseek-v2-lite", 2, "bfloat16", PLAIN, *DECOMPRESSED),
-    "glm": ("glm-4.7-flash", 2, "bfloat16", LATENT),
-    "minicpm3": ("minicpm3-4b", 12, "bfloat16", LATENT),
-    "qwen3.5": ("qwen3.5-0.8b", 24, "bfloat16", PLAIN),
+    "qwen3-moe": ("qwen3-30b-a3b", 1, "bfloat16", ALL),
+    "deepseek": ("deepseek-v2-lite", 2, "bfloat16", PLAIN),
+    "deepseek-decompressed": ("deepseek-v2-lite", 2, "bfloat16", ALL, *DECOMPRESSED),
+    "glm": ("glm-4.7-flash", 2, "bfloat16", PLAIN),
+    "minicpm3": ("minicpm3-4b", 12, "bfloat16", PLAIN),
+    "qwen3.5": ("qwen3.5-0.8b", 24, "bfloat16", ALL),
     "qwen3-next": ("qwen3-next", 4, "bfloat16", PLAIN),
-    "qwen3-f16": ("qwen3-4b", 6, "float16", PLAIN[:1] + PLAIN[2:]),
+    "qwen3-f16": ("qwen3-4b", 6, "float16", PLAIN),
     "qwen3-f32": ("qwen3-4b", 2, "float32", PLAIN),
     "qwen3-lora": ("qwen3-4b", 6, "bfloat16", PLAIN, "--adapter", "adapter"),
     **{f"qwen3-{x}": ("qwen3-4b", 18, x, QUANTIZED) for x in ("awq", "gptq", "gptq-act-order", "ct-w4a16")},
@@ -119,13 +119,14 @@ def size(folder):
     return sum(path.stat().st_size for path in Path(folder).iterdir())
 
 
-def measure(options):
-    """An export's seconds and peak bytes, and the seconds of `cp`."""
-    seconds, _, peak = timed(export("checkpoint", *options), "out")
-    copy = timed(["cp", "-r", max("checkpoint", "out", key=size), "{out}"], "copy")[0]
-    for folder in ("out", "copy"):
-        shutil.rmtree(folder)
-    return seconds, peak, copy
+def best(command, runs):
+    """The least seconds, the peak bytes of memory and the bytes written."""
+    results = []
+    for _ in range(runs):
+        seconds, _, peak = timed(command, "out")
+        results.append((seconds, peak, size("out")))
+        shutil.rmtree("out")
+    return min(results)
 
 
 def row(name, runs, tiny):
@@ -133,12 +134,13 @@ def row(name, runs, tiny):
     with ProcessPoolExecutor(1) as child:
         child.submit(make_checkpoint, geometry, layers, stored, tiny).result()
     cells, peaks = dict.fromkeys(FORMATS, ""), []
+    given = size("checkpoint")
+    rate = given / best(["cp", "-r", "checkpoint", "{out}"], runs + 1)[0]
     for form in formats:
-        results = [measure([*options, *FORMATS[form]]) for _ in range(runs)]
-        seconds, peak, copy = map(median, zip(*results, strict=True))
-        cells[form] = f"{seconds:.1f} ({seconds / copy:.1f})"
+        seconds, peak, written = best(export("checkpoint", *options, *FORMATS[form]), runs)
+        cells[form] = f"{seconds:.1f} ({seconds * rate / max(given, written):.1f})"
         peaks += [peak] * (form != "kv-int8")  # which loads the model to run it
-    print("|", " | ".join([name, f"{size('checkpoint') / 1e9:.1f}", *cells.values(), f"{max(peaks) / 1e6:.0f}"]), "|")
+    print("|", " | ".join([name, f"{given / 1e9:.1f}", *cells.values(), f"{max(peaks) / 1e6:.0f}"]), "|")
 
 
 if __name__ == "__main__":

@@ -133,6 +133,17 @@ def test_a_cuda_package_keeps_the_codes_and_matches(quantized, name, scheme, tmp
     assert ops(tmp_path / "cuda") & {FP8, INTEGER, "MoE", "QMoE"} == expected
 
 
+def test_a_cache_is_measured_on_the_stored_codes_as_on_their_values(quantized, tmp_path):
+    scales = []
+    for source in quantized("qwen3-128", "awq"):
+        mobius.export(source, tmp_path / source.name, features=PAGED, kv_cache="int8")
+        graph = onnx.load(tmp_path / source.name / "model.onnx").graph
+        names = {name for node in graph.node if node.op_type == "PagedAttention" for name in node.input}
+        stored = (x for x in graph.initializer if x.name in names and x.data_type == onnx.TensorProto.FLOAT)
+        scales.append(np.concatenate([onnx.numpy_helper.to_array(x).ravel() for x in stored]))
+    assert 0 < np.linalg.norm(scales[0] - scales[1]) < 0.03 * np.linalg.norm(scales[1])
+
+
 def test_f16_scales_do_not_outvote_bf16_weights(quantized, tmp_path):
     def to_bf16(tensors):
         tensors.update({name: x.bfloat16() for name, x in tensors.items() if name.endswith(".weight")})

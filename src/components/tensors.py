@@ -1,4 +1,4 @@
-"""Lazy weights. Each transform returns a recipe for reading a tile, so no weight is ever in memory whole."""
+"""Lazy weights. Each transform returns a recipe for reading a tile, so memory does not grow with a weight."""
 
 from __future__ import annotations
 

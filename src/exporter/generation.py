@@ -33,7 +33,6 @@ class Generation:
 
 
 def parse_generation(source: Source, config: dict[str, Any], tokenizer: TokenizerFiles, vocabulary: int) -> Generation:
-    source.fetch([FILE])
     text_config = config.get("text_config")
     config = {**_present(text_config if isinstance(text_config, dict) else {}), **_present(config)}
     files = {FILE: _present(source.optional_json(FILE)), CONFIG: config}

@@ -9,6 +9,7 @@ from typing import Any, get_args, get_origin
 
 from mobius.components.dtypes import Array, DType
 from mobius.components.errors import MobiusError, Problem, Refused, refuse_any
+from mobius.components.linear import STORED
 from mobius.exporter.options import Options
 from mobius.exporter.plan import Package, Plan
 from mobius.exporter.publish import staged
@@ -98,9 +99,12 @@ def _write(package: Package, folder: Path, progress: bool) -> None:
 
 
 def _probe(plan: Plan) -> Package:
-    """The model with a wide cache, for this machine's CPU. In int8 it needs a quarter of the memory."""
-    target = replace(plan.target, ep="cpu", dtype=DType.F32, quantize="int8", kv_cache=None, gpu_memory=None)
-    return replace(plan, config=replace(plan.config, draft_layer=None), target=target).build()
+    """The model with a wide cache, for this machine's CPU: in int8 or in its stored codes, whichever is smaller."""
+    config = replace(plan.config, draft_layer=None)
+    target = replace(plan.target, ep="cpu", dtype=DType.F32, kv_cache=None, gpu_memory=None)
+    formats = ("int8", STORED) if plan.weights.scheme else ("int8",)
+    probes = (replace(plan, config=config, target=replace(target, quantize=form)).build() for form in formats)
+    return min(probes, key=lambda probe: probe.size)
 
 
 def _calibrate(plan: Plan, probe: Package, folder: Path, progress: bool) -> list[Array]:
