@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from mobius.components.dtypes import Array, DType
 from mobius.components.layout import Layout, token_by_token
 from mobius.components.norm import Norm
+from mobius.components.quantize import FP8_MAX
 from mobius.components.rope import Rope, rope_tables
 from mobius.components.tensors import computed
 
@@ -101,18 +102,19 @@ class Cache(ABC):
 
     def past_states(self, *states: State) -> list[Value]:
         """Begin a recurrent layer."""
-        layer = self._layers
+        layer = self.layers
         self.states[layer] = states
         return [self._g.input(f"past.{layer}.{x.kind}", x.dtype, ["batch_size", *x.shape]) for x in states]
 
     def present_state(self, state: State, present: Value, update: Value | None = None) -> None:
-        name = f"{self._layers - 1}.{state.kind}"
+        name = f"{self.layers - 1}.{state.kind}"
         self._g.output(f"present.{name}", present, state.dtype, ["batch_size", *state.shape])
         if update is not None:
             self._g.output(f"update.{name}", update, state.dtype, ["batch_size", *state.update])
 
     @property
-    def _layers(self) -> int:
+    def layers(self) -> int:
+        """So far: those with a pair of buffers, and those with states."""
         return len(self.buffers) // 2 + len(self.states)
 
     @property
@@ -120,7 +122,7 @@ class Cache(ABC):
         return sum(heads.key_value * heads.size for heads in self.buffers) * self.dtype.itemsize
 
     def _past(self, heads: Heads) -> Value:
-        name = f"past_key_values.{self._layers}.{'value' if len(self.buffers) % 2 else 'key'}"
+        name = f"past_key_values.{self.layers}.{'value' if len(self.buffers) % 2 else 'key'}"
         self.buffers.append(heads)
         return self._g.input(name, self.dtype, self._buffer_shape(heads, "past_sequence_length"))
 
@@ -190,8 +192,8 @@ class PagedCache(Cache):
     def _scales(self, g: Graph, buffer: int, heads: Heads) -> Value | None:
         if (narrowing := self._narrowing) is None:
             return None
-        # FP8 keeps its precision far below its largest value of 448, so it can afford much more headroom.
-        top = 127 / 1.5 if narrowing.dtype is DType.I8 else 448 / 8
+        # FP8 keeps its precision far below its largest value, so it can afford much more headroom.
+        top = 127 / 1.5 if narrowing.dtype is DType.I8 else FP8_MAX / 8
         shape = heads.key_value, heads.size
         scales = computed("cache scales", shape, lambda rows: narrowing.ranges(buffer)[rows] / top, DType.F32)
         return g.store("scales", replace(scales, view=(heads.key_value, 1, heads.size)))

@@ -153,7 +153,10 @@ class Graph:
         return self.cast(self.op.Mul(self.cast(x, DType.F32), self.constant(factor, DType.F32)), self.dtype)
 
     def fold(self, count: Value, start: Value, step: Callable[[Graph, Value, Value], Value]) -> Value:
-        """A Loop: `state = start`, then `state = step(body, i, state)` for each `i` below `count`, in f32."""
+        """A Loop: `state = start`, then `state = step(body, i, state)` for each `i` below `count`.
+
+        The state is f32, unless `step` gives it another type.
+        """
         body = self[f"loop_{next(self._counter)}"]
         body._tape = TapeBuilder()
         index = ir.val(f"{body._scope}index", ir.DataType.INT64, [])

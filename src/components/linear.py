@@ -1,4 +1,4 @@
-"""Projections, the embedding and the head: the only place that picks MatMul or a quantized op."""
+"""Projections, the embedding and the head: each a MatMul or a quantized op, by the graph's weight format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Each CUDA-only op, defined once in ops that run on CPU.
+"""Each op whose CPU kernel is missing or incomplete, defined once in ops that run on CPU.
 
 A definition takes the op's own inputs and attributes, so it serves `--ep cpu` and the check of a finished CUDA package
 alike. It names only the attributes that it implements: any other is a TypeError, never ignored.

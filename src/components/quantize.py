@@ -14,7 +14,7 @@ from mobius.components.tensors import Weight, spans
 
 INT_BLOCK = 32  # the only size that the fast CUDA kernels take
 FP8_BLOCK = 128
-_FP8_MAX = 448.0
+FP8_MAX = 448.0
 _WORK = 1 << 19  # values at a time: within the CPU's cache, yet the threads seldom wait for each other
 
 
@@ -82,7 +82,7 @@ def _to_integers(values: Array, form: Format) -> tuple[Array, Array]:
 
 
 def _to_fp8(values: Array, form: Format) -> tuple[Array, Array]:
-    scales = np.abs(_extremes(values, form.block)) / _FP8_MAX
+    scales = np.abs(_extremes(values, form.block)) / FP8_MAX
     return convert(_divided(values, scales), DType.F8.numpy), scales
 
 

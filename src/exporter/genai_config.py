@@ -47,7 +47,7 @@ def genai_config(
             "decoder": {
                 "filename": MODEL,
                 "hidden_size": config.norm.size,
-                "num_hidden_layers": len(cache.buffers) // 2 + len(cache.states),
+                "num_hidden_layers": cache.layers,
                 "num_attention_heads": cache.buffers[0].query,
                 "num_key_value_heads": cache.buffers[0].key_value,
                 "head_size": cache.buffers[0].size,
@@ -102,7 +102,7 @@ def _add_states(decoder: dict[str, Any], cache: Cache) -> None:
     decoder["inputs"] |= {"state_update_capture_count": "capture_count", "state_update_active": "capture_active"}
     decoder["outputs"]["state_update_conv_value_names"] = "update.%d.conv"
     decoder["outputs"]["state_update_recurrent_capsule_names"] = "update.%d.recurrent"
-    paged = [layer for layer in range(decoder["num_hidden_layers"]) if layer not in layers]
+    paged = [layer for layer in range(cache.layers) if layer not in layers]
     decoder["state_groups"] = [{"kind": "paged_kv", "layer_ids": paged}]
     for state in states:
         update = {"capacity": cache.drafts, **({"key_head_count": state.key_heads} if state.key_heads else {})}

@@ -12,7 +12,7 @@ from mobius.tasks.raw import MAX_POSITIONS
 from mobius.tasks.task import FEATURES, PAGED_ATTENTION, Target
 
 RUNTIMES = ("ort-genai", "onnx-genai")
-EP_DTYPES = {"cuda": (DType.BF16, DType.F16), "cpu": (DType.F32, DType.F16)}  # the first is the default
+EP_DTYPES = {"cuda": (DType.BF16, DType.F16), "cpu": (DType.F32, DType.F16)}
 DTYPE_NAMES = {
     **dict.fromkeys(("bf16", "bfloat16"), DType.BF16),
     **dict.fromkeys(("f16", "fp16", "float16"), DType.F16),

@@ -11,7 +11,7 @@ import numpy as np
 
 from mobius.components.dtypes import Array, DType, bits, convert
 from mobius.components.errors import MobiusError, Problem
-from mobius.components.quantize import FP8_BLOCK, INT_BLOCK, Format, Quantized, pack_nibbles
+from mobius.components.quantize import FP8_BLOCK, FP8_MAX, INT_BLOCK, Format, Quantized, pack_nibbles
 from mobius.components.tensors import Weight, cast
 
 _AGAIN = "Download the checkpoint again, or quantize the model again."
@@ -65,7 +65,7 @@ class Packed:
             if self.groups and not np.array_equal(self._groups(slice(0, inputs)), np.arange(inputs) // self.width):
                 raise _fault(self.groups, "reorders the groups, though the config has no act-order", _WIDEN)
             values = self._steps(rows, groups[columns])[0]
-            if np.abs(values).max() > _F16_MAX / (448 if fp8 else 1 << form.bits):
+            if np.abs(values).max() > _F16_MAX / (FP8_MAX if fp8 else 1 << form.bits):
                 raise _fault(self.scales, "holds a scale so large that weights could overflow", f"{_AGAIN} {_WIDEN}")
             return values
 

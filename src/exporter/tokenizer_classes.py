@@ -21,7 +21,7 @@ BYTE_LEVEL_CLASSES = (*_QWEN, "GPT2Tokenizer")
 _FORCED = {
     "qwen2": "Qwen2Tokenizer",
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
-    **dict.fromkeys(("glm4_moe_lite", "minicpm3", "mistral", "mixtral", "phi3"), ""),
+    **dict.fromkeys(("glm4_moe_lite", "minicpm3", "mistral", "phi3"), ""),
 }
 _WHEN_UNNAMED = {
     **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),

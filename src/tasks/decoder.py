@@ -51,7 +51,7 @@ def _stack(g: Graph, layers: Sequence[Layer], norm: Norm, cache: Cache, x: Value
     residual = None
     for index, layer in enumerate(layers):
         prune = output is None and index == len(layers) - 1
-        x, residual = decoder_layer(g["layers"][index], layer, norm, cache, x, residual, prune)
+        x, residual = _layer(g["layers"][index], layer, norm, cache, x, residual, prune)
     x, _ = add_rms_norm(g["norm"], x, residual, norm)
     if output is None:
         return x
@@ -59,7 +59,7 @@ def _stack(g: Graph, layers: Sequence[Layer], norm: Norm, cache: Cache, x: Value
     return cache.wanted_rows(x)
 
 
-def decoder_layer(
+def _layer(
     g: Graph, layer: Layer, norm: Norm, cache: Cache, x: Value, residual: Value | None, prune: bool
 ) -> tuple[Value, Value]:
     """One pre-norm block. Each residual add is fused into the norm that follows it."""

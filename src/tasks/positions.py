@@ -48,12 +48,12 @@ def parse_positions(
     original_in = raw if raw.has("original_max_position_embeddings") else section
     original = original_in.integer("original_max_position_embeddings", declared, least=2, most=MAX_POSITIONS)
 
-    section.get("type")
+    section.read.add("type")
     known = len(section.problems)
     kind = section.choice("rope_type" if section.has("rope_type") else "type", ("default", *_SCALINGS))
-    if len(section.problems) > known:
-        return Positions(Rope(size, theta), declared, declared)
     positions = Positions(Rope(size, theta), declared, declared)
+    if len(section.problems) > known:
+        return positions
     if kind != "default":
         positions = _SCALINGS[kind](section, size, theta, declared, original)
     elif section.number("factor", 1) != 1:

@@ -61,13 +61,13 @@ def package_rounding(package: Path, dtype: DType, rounds_weights: bool, cache: s
     activations = 0
     for node in ir.load(package / MODEL).graph:
         settings = {name: attribute.value for name, attribute in node.attributes.items()}
-        fp8 = "Fp8" in node.op_type or settings.get("quant_type") == "fp8"
+        fp8 = "Fp8" in node.op_type
         if rounds_weights and (fp8 or settings.get("bits", settings.get("expert_weight_bits")) == 4):
             *scope, modules, _ = str(node.name).split(".")
             formats |= {
                 ".".join([*scope, module.partition(":")[0]]): "fp8" if fp8 else "int4" for module in modules.split("+")
             }
-        if "accuracy_level" in settings or (node.op_type == "QMoE" and not fp8 and ran_on != "cuda"):
+        if "accuracy_level" in settings or (node.op_type == "QMoE" and ran_on != "cuda"):
             activations = max(activations, settings["block_size"])  # these CPU kernels multiply in int8
     return Rounding(dtype, formats, rounds_weights, cache, activations)
 

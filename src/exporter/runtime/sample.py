@@ -1,4 +1,4 @@
-"""The text that `mobius verify` runs on. It is in NFC, since GenAI's tokenizer does not normalize."""
+"""The text that `mobius verify` and `--kv-cache` run on. It is in NFC, since GenAI's tokenizer does not normalize."""
 
 PROSE = """\
 The ferry left the harbour at a quarter past six, twenty minutes late, because a lorry full of apples had stalled on

@@ -72,7 +72,7 @@ class Body(Options):
 
 
 class Completion(Body):
-    prompt: Any  # Model.completion checks it: pydantic would report each wrong item of a long list
+    prompt: Any  # orders.py checks it: pydantic would report each wrong item of a long list
 
 
 class Part(Data):
