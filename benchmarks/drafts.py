@@ -19,7 +19,8 @@ from mobius.exporter.runtime import pool
 from mobius.exporter.runtime.bench import encode_prompts, time_prompts
 from mobius.exporter.runtime.draft_model import LENGTH
 from mobius.exporter.runtime.drafts import HeadEngine
-from mobius.exporter.runtime.engine import Engine, Sampling, paged_settings, read_config, uses_cuda
+from mobius.exporter.runtime.engine import Engine, Sampling
+from mobius.exporter.runtime.settings import block_size, read_config, uses_cuda
 from mobius.exporter.server import warmup
 
 CART = """```python
@@ -82,7 +83,7 @@ WORK = {"reuse": (REUSE, GREEDY), "chat": (CHAT, GREEDY), "chat, sampled": (CHAT
 
 def engines(package, batch, draft):
     """One that drafts, warmed up as a server is, and one that does not. Where they can, both use one GenAI Engine."""
-    blocks = batch * 1024 // paged_settings(read_config(package)).get("block_size", 256)
+    blocks = batch * 1024 // block_size(read_config(package))
     settings = {"prefix_caching": False, "num_blocks": blocks + 8, "max_batch_size": batch}
     overlay = {"engine": {"dynamic_batching": settings}}
     drafting, room = pool.load(package, draft, overlay)

@@ -23,7 +23,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mobius.exporter.runtime.engine import Engine, Sampling, paged_settings, read_config
+from mobius.exporter.runtime.engine import Engine, Sampling
+from mobius.exporter.runtime.settings import block_size, paged_settings, read_config
 
 MOBIUS = [sys.executable, "-c", "from mobius.exporter.cli import main; main()"]
 
@@ -102,7 +103,7 @@ def main():
     args = parser.parse_args()
     config, random = read_config(args.package), np.random.default_rng(0)
     batching = paged_settings(config) or sys.exit("Export the package with --features paged-attention.")
-    slots, block = batching.get("max_batch_size", 16), batching.get("block_size", 256)
+    slots, block = batching.get("max_batch_size", 16), block_size(config)
     longest = min(args.longest_prompt, config["model"]["context_length"] - slots - 64)
     contexts = [8, *(length for i in range(12) if (length := (8 << i) * block + 1) <= longest)]
 

@@ -13,8 +13,9 @@ from test_parity import PAGED
 from traces import load_reference, regrets
 
 import mobius
-from mobius.exporter.runtime.engine import Sampling, read_config
+from mobius.exporter.runtime.engine import Sampling
 from mobius.exporter.runtime.generators import CHUNK, open_engine
+from mobius.exporter.runtime.settings import read_config
 
 BLOCKS = 1009  # a prime, so that it divides the size of a pool and of nothing else
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from mobius.exporter import genai_config
 from mobius.exporter.genai_config import HEAD_MODEL, MODEL
 from mobius.exporter.jsonfile import encode, read_object
-from mobius.exporter.runtime.engine import uses_cuda
+from mobius.exporter.runtime.settings import uses_cuda
 from mobius.exporter.writer import write_model
 
 FILES = HEAD_MODEL, f"{HEAD_MODEL}.data"

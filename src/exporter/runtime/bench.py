@@ -19,7 +19,8 @@ import numpy as np
 from mobius.components.errors import MobiusError, Problem, Refused
 from mobius.exporter.jsonfile import read_object
 from mobius.exporter.runtime import pool
-from mobius.exporter.runtime.engine import Engine, Request, Sampling, read_config, uses_cuda
+from mobius.exporter.runtime.engine import Engine, Request, Sampling
+from mobius.exporter.runtime.settings import read_config, uses_cuda
 from mobius.exporter.runtime.text import Text
 
 NO_PREFIX_CACHE = {"engine": {"dynamic_batching": {"prefix_caching": False}}}  # for prompts that come again

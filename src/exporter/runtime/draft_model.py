@@ -11,7 +11,8 @@ import numpy as np
 
 from mobius.components.errors import Problem, refuse_any
 from mobius.exporter.runtime.drafts import LookupEngine, Turn
-from mobius.exporter.runtime.engine import is_recurrent, loading, paged_settings, read_config, uses_cuda
+from mobius.exporter.runtime.engine import loading
+from mobius.exporter.runtime.settings import is_recurrent, paged_settings, read_config, uses_cuda
 from mobius.exporter.runtime.text import Text
 
 LENGTH = 4

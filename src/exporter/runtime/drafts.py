@@ -9,8 +9,9 @@ from typing import Any
 from mobius.exporter.genai_config import recurrent_chunk
 from mobius.exporter.runtime.draft_costs import CPU, CUDA, Costs, Kind
 from mobius.exporter.runtime.draft_lookup import Lookup, best_length
-from mobius.exporter.runtime.engine import Engine, Event, Request, Sampling, paged_settings, read_config, uses_cuda
+from mobius.exporter.runtime.engine import Engine, Event, Request, Sampling
 from mobius.exporter.runtime.generators import open_engine
+from mobius.exporter.runtime.settings import block_size, paged_settings, read_config, uses_cuda
 
 MAX_BATCH = 4  # in a larger one, the requests with no guess lose more than the others gain
 MAX_TOP_K = 256  # checking a sampled draft sorts this many logits for each of its tokens
@@ -19,12 +20,12 @@ MAX_TOP_K = 256  # checking a sampled draft sorts this many logits for each of i
 def start(package: Path, draft: bool | Path, overlay: dict[str, Any] | None = None) -> Engine:
     """An Engine that drafts in the way that suits the package, with the smaller package `draft`, or not at all."""
     config, overlay = read_config(package), overlay or {}
-    if not (batching := paged_settings(config) or {}) and isinstance(draft, bool):
+    if not paged_settings(config) and isinstance(draft, bool):
         return open_engine(package, overlay)  # only a paged cache can take drafts back
     if "mtp" in config["model"] and config["model"]["mtp"].get("enabled", True):
         if draft is True:
             return HeadEngine(package, overlay)
-        chunk = recurrent_chunk(batching.get("block_size", 256), uses_cuda(config))  # the prefix cache comes back
+        chunk = recurrent_chunk(block_size(config), uses_cuda(config))  # the prefix cache comes back
         model = {**overlay.get("model", {}), "mtp": {"enabled": False}}
         overlay = {"search": {"chunk_size": chunk}, **overlay, "model": model}
     if isinstance(draft, Path):

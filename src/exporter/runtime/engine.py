@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mobius.components.errors import MobiusError, Problem, Refused
-from mobius.exporter import genai_config
-from mobius.exporter.jsonfile import read_object
+from mobius.exporter.runtime.settings import read_config, uses_cuda
 
 Request = Any  # GenAI's own; it has no type stubs
 
@@ -35,30 +34,6 @@ class Event(NamedTuple):
     token: int | None
     finish: str | None  # "stop" or "length" on a request's last event, which also closes it
     cached_prompt_tokens: int = 0  # on the last event: how much of the prompt the prefix cache held
-
-
-def read_config(package: Path) -> dict[str, Any]:
-    if not (package / genai_config.FILE).is_file():
-        raise Refused(Problem(f"{package} has no {genai_config.FILE}.", "Pass a folder that `mobius export` wrote."))
-    match config := read_object(package / genai_config.FILE):
-        case {"model": {"decoder": dict(), "context_length": int(), "vocab_size": int()}}:
-            return config
-    raise Refused(Problem(f"{package / genai_config.FILE} describes no decoder.", "Export the model again."))
-
-
-def paged_settings(config: dict[str, Any]) -> dict[str, Any] | None:
-    """The Engine's settings for a paged package, or None for a dynamic one."""
-    settings: dict[str, Any] | None = config.get("engine", {}).get("dynamic_batching")
-    return settings
-
-
-def is_recurrent(config: dict[str, Any]) -> bool:
-    return "past_recurrent_names" in config["model"]["decoder"].get("inputs", {})
-
-
-def uses_cuda(config: dict[str, Any]) -> bool:
-    providers = config["model"]["decoder"].get("session_options", {}).get("provider_options", [])
-    return any(name.lower() == "cuda" for provider in providers for name in provider)
 
 
 @contextmanager

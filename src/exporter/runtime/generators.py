@@ -13,16 +13,8 @@ from typing import Any
 import numpy as np
 
 from mobius.components.errors import MobiusError, Problem
-from mobius.exporter.runtime.engine import (
-    Engine,
-    Event,
-    Request,
-    Sampling,
-    is_recurrent,
-    paged_settings,
-    read_config,
-    uses_cuda,
-)
+from mobius.exporter.runtime.engine import Engine, Event, Request, Sampling
+from mobius.exporter.runtime.settings import is_recurrent, paged_settings, read_config, uses_cuda
 
 CHUNK = 512  # tokens of a prompt in one step, on a CPU
 

@@ -14,8 +14,8 @@ from mobius.components.tensors import Weight, cast
 from mobius.exporter import draft_head, genai_config
 from mobius.exporter.genai_config import HEAD_MODEL
 from mobius.exporter.jsonfile import encode
-from mobius.exporter.runtime.engine import paged_settings, read_config
 from mobius.exporter.runtime.session import bytes_per_token
+from mobius.exporter.runtime.settings import paged_settings, read_config
 from mobius.exporter.writer import DATA, weight_sizes, write_model
 
 _DTYPES = {ir_type: dtype for dtype, ir_type in IR_TYPES.items()}

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mobius.exporter.runtime.drafts import HeadEngine, start
-from mobius.exporter.runtime.engine import Engine, is_recurrent, paged_settings, read_config
+from mobius.exporter.runtime.engine import Engine
+from mobius.exporter.runtime.settings import block_size, is_recurrent, paged_settings, read_config
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,12 @@ class Pool:
 def load(package: Path, draft: bool | Path = False, overlay: dict[str, Any] | None = None) -> tuple[Engine, Pool]:
     """`overlay` is for a paged package's `engine` section."""
     config = read_config(package)
-    batching = paged_settings(config)
+    batching, size = paged_settings(config), block_size(config)
     if batching is None:
         # A static batch admits nobody until all of it has finished, and pads its shorter prompts.
         engine = start(package, draft)
-        return engine, Pool(1, -(-engine.max_length // 256), 256)
-    size, context = batching.get("block_size", 256), config["model"]["context_length"]
+        return engine, Pool(1, -(-engine.max_length // size), size)
+    context = config["model"]["context_length"]
     # The Engine reveals its pool only as min(context, pool tokens + 1), so it is told of a context that a full batch
     # would fill. Engine.submit still holds each request to the true one.
     wide = max(context, min((context + size) * max(batching.get("max_batch_size", 16), 2), 1 << 24))

@@ -11,11 +11,10 @@ import onnxruntime as ort
 
 from mobius.components.dtypes import Array, DType, bits
 from mobius.exporter import genai_config
-from mobius.exporter.runtime.engine import paged_settings, read_config, uses_cuda
+from mobius.exporter.runtime.settings import block_size, paged_settings, read_config, uses_cuda
 
 _DTYPES = {"tensor(float)": DType.F32, "tensor(float16)": DType.F16, "tensor(bfloat16)": DType.BF16}
 _DTYPES |= {"tensor(int8)": DType.I8, "tensor(float8e4m3fn)": DType.F8}
-_DYNAMIC_BLOCK = 256  # a dynamic cache has no pages; its buffers come in multiples of this
 
 
 def has_gpu() -> bool:
@@ -28,10 +27,6 @@ def has_gpu() -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def block_size(config: dict[str, Any]) -> int:
-    return int(batching["block_size"]) if (batching := paged_settings(config)) else _DYNAMIC_BLOCK
 
 
 def bytes_per_token(model: ir.Model) -> int:

@@ -14,10 +14,11 @@ import onnx_ir as ir
 from mobius.components.dtypes import Array
 from mobius.exporter.genai_config import HEAD_MODEL, MODEL, with_head
 from mobius.exporter.runtime.checks import RUN
-from mobius.exporter.runtime.engine import Sampling, paged_settings, read_config, uses_cuda
+from mobius.exporter.runtime.engine import Sampling
 from mobius.exporter.runtime.generators import open_engine
 from mobius.exporter.runtime.sample import PROSE
-from mobius.exporter.runtime.session import Session, block_size, bytes_per_token, has_gpu, shuffled_pages
+from mobius.exporter.runtime.session import Session, bytes_per_token, has_gpu, shuffled_pages
+from mobius.exporter.runtime.settings import block_size, paged_settings, read_config, uses_cuda
 
 LENGTH = 256  # about the least that a prompt has, where the context allows
 REPLY = 24  # tokens generated for each prompt

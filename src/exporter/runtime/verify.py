@@ -20,7 +20,7 @@ from mobius.components.errors import MobiusError, Problem, Refused
 from mobius.components.linear import STORED
 from mobius.exporter import manifest
 from mobius.exporter.runtime import checks
-from mobius.exporter.runtime.engine import read_config
+from mobius.exporter.runtime.settings import read_config
 from mobius.exporter.runtime.text import Text
 from mobius.exporter.source import Source
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mobius.components.errors import Refused
-from mobius.exporter.runtime.engine import Sampling, read_config
+from mobius.exporter.runtime.engine import Sampling
+from mobius.exporter.runtime.settings import read_config
 from mobius.exporter.runtime.text import Text
 from mobius.exporter.server.bodies import Body, Chat, Completion, Format, Message
 from mobius.exporter.server.errors import ApiError

@@ -14,8 +14,9 @@ from queue import SimpleQueue
 from typing import Any, TextIO
 
 from mobius.components.errors import MobiusError, Problem, Refused
-from mobius.exporter.runtime.engine import Sampling, paged_settings, uses_cuda
+from mobius.exporter.runtime.engine import Sampling
 from mobius.exporter.runtime.pool import load
+from mobius.exporter.runtime.settings import paged_settings, uses_cuda
 from mobius.exporter.server import warmup
 from mobius.exporter.server.scheduler import Job, Scheduler
 
