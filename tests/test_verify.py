@@ -151,6 +151,15 @@ def test_a_source_that_takes_fewer_chats(source, template, detail, exported):
     assert report.checks[1].detail.endswith(detail)
 
 
+def test_a_template_in_chat_template_json_is_compared(source, exported):
+    (source / "chat_template.jinja").unlink()
+    (source / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    out = exported(source, **F32)
+    assert not mismatches(verify(out))
+    edit_json(source / "chat_template.json", chat_template=f"Hello. {TEMPLATE}")
+    assert list(mismatches(verify(out))) == ["chat prompt"]
+
+
 def test_genais_gap_in_sentencepiece_is_reported_and_passes(tmp_path, exported):
     folder = make_checkpoint(tmp_path / "source", **LLAMA)
     pieces = ["<unk>", "</s>", "▁", *(f"<0x{i:02X}>" for i in range(256))]

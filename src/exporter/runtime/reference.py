@@ -18,18 +18,19 @@ from mobius.components.dtypes import Array, DType
 from mobius.components.errors import Problem, Refused
 from mobius.components.tensors import Weight
 from mobius.exporter.checkpoint import Checkpoint
+from mobius.exporter.generation import FILE as GENERATION
 from mobius.exporter.jsonfile import encode
 from mobius.exporter.lora import Adapter
 from mobius.exporter.prequantized import parse_scheme
 from mobius.exporter.runtime.rounding import TORCH_TYPES, Rounding
 from mobius.exporter.source import CONFIG, Source
+from mobius.exporter.template import OLD_FILE
 from mobius.exporter.tokenizer import tokenizer_source
 from mobius.exporter.weights import Weights
 from mobius.tasks import TASKS
 from mobius.tasks.decoder import DRAFT_HEAD, VISION
 from mobius.tasks.positions import with_yarn
 
-_GENERATION = "generation_config.json"
 _FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja"),
@@ -47,8 +48,8 @@ class Reference:
         scheme = parse_scheme(values, source)
         values = {key: value for key, value in values.items() if not re.match("quantization|compression_config", key)}
         self._source, self._checkpoint = source, Checkpoint(source)
-        source.fetch([_GENERATION, *self._checkpoint.shards])
-        holders = {_GENERATION: source} | dict.fromkeys(_FILES, words := tokenizer_source(source, adapter))
+        source.fetch([GENERATION, *self._checkpoint.shards])
+        holders = {GENERATION: source} | dict.fromkeys(_FILES, words := tokenizer_source(source, adapter))
         words.fetch(_FILES)
         with tempfile.TemporaryDirectory(prefix="mobius-verify-") as name:
             folder = Path(name)
@@ -62,11 +63,13 @@ class Reference:
                 self.config = _load_config(folder, values | {"text_config": text} if task.nested else text)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             generation = transformers.GenerationConfig.from_pretrained(
-                folder, _GENERATION if source.has(_GENERATION) else CONFIG
+                folder, GENERATION if source.has(GENERATION) else CONFIG
             )
         if not self.tokenizer.encode("a", add_special_tokens=False):  # it makes an empty one from files that it ignores
             cause = f"transformers finds no vocabulary in {words.name}."
             raise Refused(Problem(cause, "Put the model's tokenizer.json there."))
+        if not self.tokenizer.chat_template:  # in transformers, only a model's processor reads this file
+            self.tokenizer.chat_template = words.optional_json(OLD_FILE).get("chat_template")
         rope = self.config.rope_parameters
         if rope["rope_type"] == "longrope" and context_length > rope["original_max_position_embeddings"]:
             rope["short_factor"] = rope["long_factor"]  # a package has one table, where transformers switches
