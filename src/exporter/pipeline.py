@@ -50,7 +50,7 @@ def export(
     options = Options(names, ep.lower(), dtype.lower(), runtime, *sizes, quantize, kv_cache, mtp)
     try:
         source = Source.locate(model, revision, progress)
-        lora = None if adapter is None else Source.locate(adapter)
+        lora = None if adapter is None else Source.locate(adapter, progress=progress)
         destination = Path(os.path.realpath(os.path.expanduser(out)))  # noqa: PTH111 (pathlib raises for odd paths)
         return _export(Plan.make(source, lora, destination, options), destination, dry_run, progress)
     except OSError as error:
