@@ -13,7 +13,8 @@ import subprocess
 import time
 from collections import defaultdict
 
-from http_overhead import MOBIUS, post, serving
+from commands import MOBIUS
+from http_overhead import post, serving
 
 SENTENCE = "The ferry left the harbour at a quarter past six, twenty minutes late. "  # about 16 tokens
 FIELDS = {f"field_{i}": {"type": "string", "description": SENTENCE} for i in range(200)}

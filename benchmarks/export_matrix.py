@@ -18,8 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from against_builder import timed
-from export_speed import export
+from commands import export, timed
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
@@ -46,7 +45,7 @@ ROWS = {
     "glm": ("glm-4.7-flash", 2, "bfloat16", PLAIN),
     "minicpm3": ("minicpm3-4b", 12, "bfloat16", PLAIN),
     "qwen3.5": ("qwen3.5-0.8b", 24, "bfloat16", ALL),
-    "qwen3-next": ("qwen3-next", 4, "bfloat16", PLAIN),
+    "qwen3-next": ("qwen3-next-80b-a3b", 4, "bfloat16", PLAIN),
     "qwen3-f16": ("qwen3-4b", 6, "float16", PLAIN),
     "qwen3-f32": ("qwen3-4b", 2, "float32", PLAIN),
     "qwen3-lora": ("qwen3-4b", 6, "bfloat16", PLAIN, "--adapter", "adapter"),
@@ -73,17 +72,17 @@ def make_checkpoint(name, layers, stored, tiny):
     import quantizers
     import torch
     from checkpoints import edit_json
-    from random_models import GEOMETRIES, begin_checkpoint, sizes
+    from random_models import GEOMETRIES, begin_checkpoint, random_pool
     from safetensors.torch import save_file
 
-    qwen3_next = sizes("qwen3_next", 48, 2048, 5120, 16, 2, 151936, 262144, num_experts=64)  # of 512
-    geometry = {"qwen3-next": qwen3_next, **GEOMETRIES}[name] | {"num_hidden_layers": layers}
+    geometry = GEOMETRIES[name] | {"num_hidden_layers": layers}
+    if geometry["model_type"] == "qwen3_next":
+        geometry["num_experts"] = 64  # of 512, which take 3 GB in each layer
     if tiny:
         geometry |= TINY | {"num_hidden_layers": min(layers, 4), "num_attention_heads": 4, "num_key_value_heads": 4}
         geometry |= {"moe_intermediate_size": 256}
     recipe, tensors, factors = quantizers.SCHEMES.get(stored), {}, {}
-    pool = torch.randn(9_999_991, generator=torch.Generator().manual_seed(0)) * 0.02
-    pool = pool.to(recipe.dtype if recipe else getattr(torch, stored))
+    pool = random_pool().to(recipe.dtype if recipe else getattr(torch, stored))
 
     def random(*shape):
         count = torch.Size(shape).numel()

@@ -9,23 +9,16 @@ The folder needs room for twice the checkpoint, and for 10 GB. What is made in i
 import argparse
 import os
 import shutil
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from against_builder import BUILDER, EXPORTS, PAGED, timed
-
-MOBIUS = [sys.executable, "-c", "from mobius.exporter.cli import main; main()"]
-
-
-def export(checkpoint, *options):
-    return [*MOBIUS, "export", checkpoint, "{out}", "--features", "paged-attention", *options]
-
+from against_builder import EXPORTS, peer
+from commands import MOBIUS, export, timed
 
 PAIRS = {
-    "bf16": (export("checkpoint"), [*BUILDER, "-p", "bf16", *PAGED]),
+    "bf16": (export("checkpoint"), peer("bf16")),
     "f16": (EXPORTS["mobius"], EXPORTS["builder-default"]),
     "int4": (EXPORTS["mobius-int4"], EXPORTS["builder-int4-tuned"]),
 }
@@ -33,13 +26,13 @@ PAIRS = {
 
 def make_checkpoints(geometry, tokenizer, limits):
     """In a process of its own, because a command's peak memory starts at its parent's."""
-    from random_models import GEOMETRIES, hollow_checkpoint, sizes, write_random_checkpoint
+    from random_models import GEOMETRIES, hollow_checkpoint, write_random_checkpoint
     from transformers import AutoTokenizer
 
     folders = [write_random_checkpoint(Path("checkpoint"), GEOMETRIES[geometry])]
     if limits:
         folders += [
-            hollow_checkpoint(Path("72b"), sizes("qwen2", 80, 8192, 29568, 64, 8, 152064, 32768, rope_theta=1e6)),
+            hollow_checkpoint(Path("72b"), GEOMETRIES["qwen2.5-72b"]),
             hollow_checkpoint(Path("deep"), GEOMETRIES["qwen3-0.6b"] | {"num_hidden_layers": 280}),
         ]
     for folder in folders if tokenizer else ():
@@ -62,11 +55,11 @@ def compare(formats, runs, peer_runs):
     start_up = measure("Start-up: a dry run", export("checkpoint", "--dry-run"), runs)
     copy = measure("cp", ["cp", "-r", "checkpoint", "{out}"], runs)
     for name in formats:
-        ours, peer = PAIRS[name]
+        ours, theirs = PAIRS[name]
         seconds = measure(f"mobius, {name}", ours, runs)
         print(f"  past start-up, {(seconds - start_up) / copy:.2f} times as long as cp")
         if peer_runs:
-            print(f"  {measure(f'Builder, {name}', peer, peer_runs) / seconds:.1f} times as long as mobius")
+            print(f"  {measure(f'Builder, {name}', theirs, peer_runs) / seconds:.1f} times as long as mobius")
 
 
 def measure_limits(runs):

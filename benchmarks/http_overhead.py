@@ -22,11 +22,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from commands import MOBIUS
 
 from mobius.exporter.runtime.engine import Engine, Sampling
 from mobius.exporter.runtime.settings import block_size, paged_settings, read_config
-
-MOBIUS = [sys.executable, "-c", "from mobius.exporter.cli import main; main()"]
 
 
 def bare(package, rounds, new_tokens):

@@ -6,7 +6,6 @@ All get the same threads. Needs the cpu and verify extras, and an idle machine.
 """
 
 import statistics
-import subprocess
 import sys
 import timeit
 from collections import defaultdict
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import joblib
 import numpy as np
+from commands import builder, timed
 
 import mobius
 from mobius.exporter.cli.common import table
@@ -37,10 +37,7 @@ TURNS = 3
 def export(checkpoint, folder):
     for name, options in EXPORTS.items():
         mobius.export(checkpoint, folder / name, ep="cpu", **options)
-    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu", "-p", "fp32", "-i", checkpoint]
-    with (folder / "builder.log").open("w") as log:
-        paths = ["-o", folder / "builder", "-c", folder / "builder-cache"]
-        subprocess.run([*builder, *paths], stdout=log, stderr=log, check=True)
+    timed(builder(checkpoint, "cpu", "fp32"), folder / "builder")
 
 
 def read_ms(size):

@@ -5,7 +5,6 @@
 The text is from Python's reference manual, which comes with the interpreter. Nothing was tuned on these parts.
 """
 
-import subprocess
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -13,6 +12,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import onnxruntime_genai as og
 import torch
+from commands import builder, timed
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -75,8 +75,8 @@ def main(ep, folder, checkpoint=None):
         size = sum(path.stat().st_size for path in (folder / name).glob("model.onnx*"))
         rows.append([name, f"{size / 1e6:.1f}", f"{kl:.4f}", f"{ratio - 1:+.1%}"])
 
-    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", checkpoint, "-c", folder / "cache"]
-    subprocess.run([*builder, "-p", "int4", "-e", ep, "-o", folder / "builder-int4"], check=True, capture_output=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    timed(builder(checkpoint, ep, "int4"), folder / "builder-int4")
     report("builder-int4", builder_logits)
     narrow = ["int8", "fp8"] if ep == "cuda" else ["int8"]
     for option, value in [*(("quantize", x) for x in ("none", "int4", *narrow)), *(("kv_cache", x) for x in narrow)]:

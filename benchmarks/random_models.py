@@ -45,6 +45,7 @@ GEOMETRIES = {
     "qwen3-8b": sizes("qwen3", 36, 4096, 12288, 32, 8, **QWEN3),
     "qwen2.5-0.5b": sizes("qwen2", 24, 896, 4864, 14, 2, 151936, 32768, rope_theta=1e6, tie_word_embeddings=True),
     "qwen2.5-7b": sizes("qwen2", 28, 3584, 18944, 28, 4, 152064, 32768, rope_theta=1e6),
+    "qwen2.5-72b": sizes("qwen2", 80, 8192, 29568, 64, 8, 152064, 32768, rope_theta=1e6),
     "llama-3.2-1b": sizes("llama", 16, 2048, 8192, 32, 8, 128256, 131072, rope_theta=5e5, tie_word_embeddings=True),
     "mistral-7b": sizes("mistral", 32, 4096, 14336, 32, 8, 32000, 32768, sliding_window=4096),
     "phi-3-mini": sizes("phi3", 32, 3072, 8192, 32, 32, 32064, 4096, sliding_window=2047),
@@ -59,6 +60,7 @@ GEOMETRIES = {
         "rope_parameters": {**YARN, "rope_theta": 1e4, "mscale": 0.707, "mscale_all_dim": 0.707},
     },
     "glm-4.7-flash": sizes("glm4_moe_lite", 47, 2048, 10240, 20, 20, 154880, 202752, rope_theta=1e6),
+    "qwen3-next-80b-a3b": sizes("qwen3_next", 48, 2048, 5120, 16, 2, 151936, 262144),
     "qwen3.5-0.8b": sizes(
         "qwen3_5", 24, 1024, 3584, 8, 2, **QWEN3_5, linear_num_value_heads=16, tie_word_embeddings=True
     ),
@@ -129,10 +131,15 @@ def hollow_checkpoint(folder, geometry):
     return folder
 
 
+def random_pool():
+    """Values at the scale of trained weights. Their number is prime, so repeats do not line up with a matrix's rows."""
+    return torch.randn(9_999_991, generator=torch.Generator().manual_seed(0)) * 0.02
+
+
 def write_random_checkpoint(folder, geometry):
     """Writes bf16 shards from one pool of random numbers, so that it never holds the model."""
     tensors = begin_checkpoint(folder, geometry)
-    pool = (torch.randn(9_999_991, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
+    pool = random_pool().bfloat16()
     count = min(16, len(tensors))
     shards = {f"model-{i + 1:05}-of-{count:05}.safetensors": list(tensors)[i::count] for i in range(count)}
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from checkpoints import QWEN3, edit_json, edit_tensors, make_checkpoint
 from click.testing import CliRunner
+from commands import MOBIUS
 from test_drafts import looping_checkpoint
 from traces import load_reference
 from transformers import AutoTokenizer
@@ -168,15 +169,7 @@ def test_run_samples_when_asked(package):
 
 def test_run_survives_other_encodings(case, tmp_path):
     mobius.export(case("qwen3-64"), tmp_path, ep="cpu")
-    command = [
-        sys.executable,
-        "-c",
-        "from mobius.exporter.cli import main; main()",
-        "run",
-        tmp_path,
-        "--max-tokens",
-        "40",
-    ]
+    command = [*MOBIUS, "run", tmp_path, "--max-tokens", "40"]
     for encoding, line, code in (("cp1252", b"Hello\n", 0), ("utf-8:strict", b"caf\xe9\n", 2)):
         result = subprocess.run(
             command, input=line, capture_output=True, env=os.environ | {"PYTHONIOENCODING": encoding}

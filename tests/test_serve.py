@@ -20,6 +20,7 @@ import pytest
 import torch
 from checkpoints import EOS, QWEN3, edit_json, edit_tensors, make_checkpoint
 from click.testing import CliRunner
+from commands import MOBIUS
 from prometheus_client.parser import text_string_to_metric_families
 from test_drafts import looping_checkpoint
 from traces import load_reference
@@ -87,18 +88,7 @@ class Server:
 
 @contextmanager
 def serving(package, log, *options, key=""):
-    command = [
-        sys.executable,
-        "-c",
-        "from mobius.exporter.cli import main; main()",
-        "serve",
-        package,
-        "--port",
-        "0",
-        "--name",
-        "m",
-        *options,
-    ]
+    command = [*MOBIUS, "serve", package, "--port", "0", "--name", "m", *options]
     env = {**os.environ, "MOBIUS_API_KEY": key}
     with log.open("w") as errors:
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=env, start_new_session=True)
