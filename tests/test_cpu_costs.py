@@ -51,11 +51,11 @@ def test_no_kernel_copies_a_pool(case, name, options, out):
 
 @pytest.mark.parametrize("name", ["qwen3-64", "mistral", "deepseek-v2-lite", "qwen3.5"])
 def test_a_dynamic_package_reads_a_long_prompt_in_steps(name, tmp_path, out):
-    """Beside short ones, with padding and end tokens in it, and with one token left for the last step."""
+    """Beside short ones, with end tokens in it, and pad ids that are part of the text, even at its end."""
     source = make_checkpoint(tmp_path / "source", **CASES[name] | {"max_position_embeddings": 2048})
     mobius.export(source, out, ep="cpu")
-    model, prompt = read_config(out)["model"], np.random.default_rng(0).integers(256, size=3 * CHUNK + 1)
-    prompt[::100], prompt[[CHUNK - 1, -1]] = model["pad_token_id"], EOS
+    model, prompt = read_config(out)["model"], np.random.default_rng(0).integers(256, size=3 * CHUNK + 2)
+    prompt[50::100], prompt[[0, CHUNK - 1, -1]] = EOS, model["pad_token_id"]
     prompts = [[5, 6, 7], prompt.tolist(), [8, 9, 10]]
     replies, outputs = profiled(out, prompts)
     assert max(shape[1] for _, shape in outputs if len(shape) == 3 and shape[2] == model["vocab_size"]) == CHUNK

@@ -205,6 +205,16 @@ def test_lookup_backs_off_by_batch_and_by_its_record_and_recovers():
     assert lengths[-25:] == [7] * 25
 
 
+@pytest.mark.parametrize(("batch", "sampled", "cheap"), [(1, False, 1.05), (1, True, 1.39), (4, False, 1.53)])
+def test_only_a_lone_greedy_request_may_count_on_cheap_drafts(batch, sampled, cheap):
+    for seconds, expected in ((1.05, cheap), (3, 3)):
+        costs, kind = Costs(CUDA, 7), Kind(batch, 0, sampled)
+        for _ in range(SEEN):
+            costs.record(kind, 0, 1)
+            costs.record(kind, 7, seconds)
+        assert costs.up_to(7, kind) == {7: pytest.approx(expected)}
+
+
 def test_on_a_gpu_drafts_follow_what_steps_of_their_kind_have_cost(tmp_path, monkeypatch):
     """By this clock, drafts cost far more after a long prompt, and the first runs of each kind of step stall."""
     now, seen, step, costs = [0.0], Counter(), Engine.step, {1100: 10, 100: 1.05}

@@ -331,6 +331,7 @@ def test_act_order_that_the_config_denies_is_not_repacked(quantized, tmp_path):
         mobius.export(source, tmp_path / "out")
     mobius.export(source, tmp_path / "out", ep="cpu", quantize="none")
     assert worst(tmp_path / "out", plain) < F32_BOUND
+    assert mobius.export(source, tmp_path / "narrow", features=PAGED, quantize="none", kv_cache="int8").kv_cache
 
 
 def test_a_large_layer_streams(tmp_path):

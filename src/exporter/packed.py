@@ -40,7 +40,8 @@ class Packed:
         return {"int4": 8, "int8": 128, "fp8": 0}[self.kind]
 
     def weight(self) -> Weight:
-        return replace(self.codes, dtype=DType.F32, read=self._widen, stored=self._repack())
+        by_column = self.codes.by_column and not self.shuffled  # a few shuffled columns need nearly all the scales
+        return replace(self.codes, dtype=DType.F32, read=self._widen, stored=self._repack(), by_column=by_column)
 
     def _widen(self, rows: slice, columns: slice) -> Array:
         scales, zeros = self._steps(rows, self._groups(columns))

@@ -102,7 +102,7 @@ def _probe(plan: Plan) -> Package:
     """The model with a wide cache, for this machine's CPU: in int8 or in its stored codes, whichever is smaller."""
     config = replace(plan.config, draft_layer=None)
     target = replace(plan.target, ep="cpu", dtype=DType.F32, kv_cache=None, gpu_memory=None)
-    formats = ("int8", STORED) if plan.weights.scheme else ("int8",)
+    formats = ("int8", STORED) if plan.target.quantize == STORED else ("int8",)
     probes = (replace(plan, config=config, target=replace(target, quantize=form)).build() for form in formats)
     return min(probes, key=lambda probe: probe.size)
 

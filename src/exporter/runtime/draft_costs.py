@@ -47,6 +47,8 @@ class Costs:
 
     def _cost(self, kind: Kind, length: int) -> float:
         drafted, plain, device = self._seconds[kind, length], self._seconds[kind, 0], self._device
-        if device.timed and min(len(drafted), len(plain)) >= SEEN:
-            return max(min(drafted) / min(plain), 1.0)
-        return 1 + device.fixed + device.per_token * length * math.sqrt(kind.batch)
+        assumed = 1 + device.fixed + device.per_token * length * math.sqrt(kind.batch)
+        if not device.timed or min(len(drafted), len(plain)) < SEEN:
+            return assumed
+        # However cheap the step, weak guesses do not pay in a batch or when sampling.
+        return max(min(drafted) / min(plain), assumed if kind.batch > 1 or kind.sampled else 1.0)

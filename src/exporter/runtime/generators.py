@@ -79,8 +79,10 @@ class Generators(Engine):
         if sampling.json_schema:
             settings.set_guidance("json_schema", sampling.json_schema)
         generator = self._og.Generator(self._model, settings)
-        for first in range(0, len(prompt), chunk):
-            generator.append_tokens(np.asarray(prompt[first : first + chunk], np.int32))
+        # The last token goes in alone: at the end of a longer step, a pad id would count as padding.
+        cuts = sorted({*range(chunk, len(prompt), chunk), len(prompt) - 1} - {0})
+        for part in np.split(np.asarray(prompt, np.int32), cuts):
+            generator.append_tokens(part)
         for count in range(1, most + 1):
             try:
                 generator.generate_next_token()
