@@ -44,7 +44,12 @@ def test_a_cuda_layer_is_the_eight_fused_nodes(case, name, bias, tmp_path):
         "SwiGLU",
         "MatMul",
     ]
-    assert layer[2 + len(bias)].input[16]
+    from_metadata = {"attention_metadata"}
+    for node in graph.node[: list(graph.node).index(layer[0])]:
+        if node.op_type != "PagedAttention" and from_metadata & set(node.input):
+            from_metadata.update(node.output)
+    assert layer[2 + len(bias)].input[16] in from_metadata
+    assert graph.node[-1].output[0] == "logits"
     pruned = [node.output[0] for node in graph.node if "logits_indices" in node.input]
     assert layer[-4].input[:2] == pruned  # the last MLP sees only the rows that need logits
     session = json.loads((tmp_path / "genai_config.json").read_text())["model"]["decoder"]["session_options"]
