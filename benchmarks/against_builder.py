@@ -41,8 +41,8 @@ EXPORTS = {
 LOADS = [Load(1, 512, 128), Load(1, 4000, 24), Load(16, 512, 128), Load(128, 512, 128)]
 
 
-def compare(names, loads=LOADS):
-    ours, *others = reports = bench(list(map(Path, names)), loads, repeats=1)
+def compare(names):
+    ours, *others = reports = bench(list(map(Path, names)), LOADS, repeats=1)
     print(describe(reports))
     for other in others:
         ratio = other.results[0].warm.per_token_ms / ours.results[0].warm.per_token_ms

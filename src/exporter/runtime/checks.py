@@ -15,6 +15,7 @@ from mobius.exporter.runtime.sample import CHATS, SNIPPETS
 from mobius.exporter.runtime.text import Text
 
 MARGIN = 3  # a package may be this many times as far from f32 as transformers is
+ROWS = 288  # logits are compared for this many tokens at the end of each sequence
 RUN = 32  # tokens; a fault that starts at some position must not hide behind those before it
 REROUTED = 0.15  # the share of tokens that a rounding may send to another expert
 

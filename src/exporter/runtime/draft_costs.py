@@ -15,7 +15,7 @@ class Device:
     lengths: tuple[int, ...]
     fixed: float
     per_token: float  # for one request. A batch shares part of it.
-    timed: bool = False  # the assumption stands only until such steps have been timed
+    timed: bool = False  # whether the times of recent steps may correct that
 
 
 # On a GPU the true cost runs from 1.05 to over 6, by model, card and context. Each length needs CUDA graphs of its own.

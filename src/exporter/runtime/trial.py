@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from mobius.components.dtypes import Array
 from mobius.exporter.genai_config import HEAD_MODEL, MODEL, with_head
-from mobius.exporter.runtime.checks import RUN
+from mobius.exporter.runtime.checks import ROWS, RUN
 from mobius.exporter.runtime.engine import Sampling
 from mobius.exporter.runtime.generators import open_engine
 from mobius.exporter.runtime.sample import PROSE
@@ -22,7 +22,6 @@ from mobius.exporter.runtime.settings import block_size, paged_settings, read_co
 
 LENGTH = 256  # about the least that a prompt has, where the context allows
 REPLY = 24  # tokens generated for each prompt
-ROWS = 288  # logits are compared for this many tokens at the end of each sequence
 CHUNK = 200  # tokens of a prompt in one step
 MAX_WINDOW = 4096  # the text reaches past a sliding window up to this size
 
@@ -31,10 +30,9 @@ MAX_WINDOW = 4096  # the text reaches past a sliding window up to this size
 class Trial:
     inputs: list[list[int]]  # each prompt with its reply, less the last token
     replies: list[list[int]]
-    logits: Array  # of the last `rows` tokens of each input in turn
+    logits: Array  # of the last ROWS tokens of each input in turn
     where: str  # in the cache
     ran_on: str
-    rows: int = ROWS
 
 
 def try_package(package: Path, encode: Callable[[str], list[int]], window: int) -> Trial:

@@ -93,7 +93,7 @@ def _text_checks(package: Path, reference: Reference) -> list[checks.Check]:
 def _compare(trial: Trial, reference: Reference, rounding: Rounding, eos: set[int]) -> list[checks.Check]:
     experts = reference.has_experts
     dtype = checks.yardstick(rounding.dtype, experts)
-    logits = partial(reference.logits, trial.inputs, trial.rows)
+    logits = partial(reference.logits, trial.inputs, checks.ROWS)
     exact = logits(DType.F32)
     rounded = logits(dtype, rounding) if rounding or dtype is not DType.F32 else exact
     noise = checks.distance(rounded, exact, experts)
@@ -102,7 +102,7 @@ def _compare(trial: Trial, reference: Reference, rounding: Rounding, eos: set[in
         raise MobiusError(Problem(f"In {dtype}, this model's logits are not finite even in transformers.", fix))
     bound = checks.bounds(noise, len(exact))
 
-    ends = np.cumsum([min(len(tokens), trial.rows) for tokens in trial.inputs])
+    ends = np.cumsum([min(len(tokens), checks.ROWS) for tokens in trial.inputs])
     choices = np.concatenate([exact[end - len(reply) : end] for end, reply in zip(ends, trial.replies, strict=True)])
     choices[:, sorted(eos & reference.ends)] = -np.inf  # the Engine was told not to stop
     tokens = [token for reply in trial.replies for token in reply]
