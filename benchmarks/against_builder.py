@@ -42,7 +42,7 @@ LOADS = [Load(1, 512, 128), Load(1, 4000, 24), Load(16, 512, 128), Load(128, 512
 
 
 def compare(names):
-    ours, *others = reports = bench(list(map(Path, names)), LOADS, repeats=1)
+    ours, *others = reports = bench(list(map(Path, names)), LOADS, repeats=3)
     print(describe(reports))
     for other in others:
         ratio = other.results[0].warm.per_token_ms / ours.results[0].warm.per_token_ms

@@ -16,10 +16,11 @@ class Device:
     fixed: float
     per_token: float  # for one request. A batch shares part of it.
     timed: bool = False  # whether the times of recent steps may correct that
+    quick: bool = False  # whether steps are so short that a batch with no guess should search only in every other one
 
 
 # On a GPU the true cost runs from 1.05 to over 6, by model, card and context. Each length needs CUDA graphs of its own.
-CUDA = Device((7,), 0.25, 0.02, timed=True)
+CUDA = Device((7,), 0.25, 0.02, timed=True, quick=True)
 CPU = Device((1, 3, 7), 0.1, 0.14)
 
 

@@ -77,8 +77,10 @@ class LookupEngine(Engine):
 
     def __init__(self, package: Path, overlay: dict[str, Any] | None = None) -> None:
         super().__init__(package, overlay)
-        self._costs = Costs(CUDA if uses_cuda(self.config) else CPU, self.max_drafts)
+        self._device = CUDA if uses_cuda(self.config) else CPU
+        self._costs = Costs(self._device, self.max_drafts)
         self._turns: dict[Request, Turn] = {}
+        self._skip = False  # whether the next step goes without a search
 
     def draft_lengths(self, batch: int) -> tuple[int, ...]:
         """Every number of drafts that a step of this many requests may have."""
@@ -97,9 +99,11 @@ class LookupEngine(Engine):
         self._turns.pop(request, None)
 
     def step(self) -> list[Event]:
-        turns = self._turns
-        if turns and self.draft_lengths(len(turns)) and (room := min(turn.room for turn in turns.values())) > 0:
+        turns, skip, self._skip = self._turns, self._skip, False
+        may_draft = turns and not skip and self.draft_lengths(len(turns))
+        if may_draft and (room := min(turn.room for turn in turns.values())) > 0:
             guesses = self.guess(listed := list(turns.values()), room)
+            self._skip = self._device.quick and len(turns) > 1 and not guesses
             kind, begun = _kind(listed), time.perf_counter()
             for request, tokens in zip(turns, guesses, strict=False):
                 self.propose(request, tokens)
