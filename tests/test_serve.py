@@ -533,11 +533,11 @@ def test_warm_up_decodes_at_each_shape_that_fits(package, monkeypatch):
     assert not engine.busy
 
 
-def test_warm_up_reads_a_prompt_of_each_power_of_two(package, monkeypatch):
+def test_warm_up_reads_prompts_of_each_size_that_stalls(package, monkeypatch):
     (engine, _), lengths = load(package), []
     monkeypatch.setattr(engine, "submit", lambda x, how: lengths.append(len(x)) or Engine.submit(engine, x, how))
     warmup.warm_prefill(engine)
-    assert lengths == [2, 4, 8, 16, 32, 64, 128, 256, LONGEST - 1]
+    assert lengths == [*range(2, 64), *range(64, LONGEST - 1, 32), LONGEST - 1]
 
 
 def test_a_real_model_answers_served_and_in_plain_genai(smollm2, tmp_path):

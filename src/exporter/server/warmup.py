@@ -61,7 +61,12 @@ def _decode(engine: Engine, batch: int, length: int) -> None:
 
 
 def warm_prefill(engine: Engine) -> None:
-    """The MoE and integer kernels spend seconds timing their variants at the first step of each new size."""
+    """Each of these sizes of step stalls when it is new.
+
+    Products time their variants at every size up to 64, and the MoE and integer kernels, for seconds, at each power of
+    two. In between, cuBLAS loads each of its kernels on first use.
+    """
     longest = min(engine.capabilities.max_scheduled_tokens, engine.max_length - 1)
-    for bits in range(1, longest.bit_length() + 1):
-        engine.generate([[bits] * min(1 << bits, longest)], Sampling(1, temperature=0))
+    sizes = (*range(2, 64), *range(64, 1024, 32), *(1 << bits for bits in range(10, longest.bit_length() + 1)))
+    for token, size in enumerate(sorted({min(size, longest) for size in sizes}), 1):  # no two share a prefix
+        engine.generate([[token] * size], Sampling(1, temperature=0))
