@@ -97,6 +97,9 @@ def test_a_small_even_step_reaches_attention_token_by_token(new, split, tmp_path
 def test_a_window_that_no_request_can_outgrow_is_left_out(case, length, windows, tmp_path):
     graph = exported(case("mistral-page-window"), tmp_path, features=PAGED, context_length=length)
     assert [x.i for node in graph.node for x in node.attribute if x.name == "local_window_size"] == windows
+    options = {"features": PAGED, "context_length": length, "dry_run": True}
+    notes = mobius.export(case("mistral-page-window"), tmp_path / "dry", **options).notes
+    assert any("--context-length 256" in note for note in notes) == bool(windows)
 
 
 def test_experts_are_one_node_and_the_latent_cache_is_narrow(case, tmp_path):

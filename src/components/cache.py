@@ -130,7 +130,7 @@ class Cache(ABC):
         name = str(past.name).replace("past_key_values", "present")
         self._g.output(name, present, self.dtype, self._buffer_shape(heads, "total_sequence_length"))
 
-    def _window(self, heads: Heads) -> int | None:
+    def window(self, heads: Heads) -> int | None:
         """One that no request can outgrow would only rule out the fastest kernels."""
         return heads.window if heads.window and heads.window < self._length else None
 
@@ -140,7 +140,7 @@ class Cache(ABC):
             "kv_num_heads": heads.key_value,
             "do_rotary": 1,
             "rotary_interleaved": int(self._rope.interleaved),
-            "local_window_size": self._window(heads),
+            "local_window_size": self.window(heads),
             "qk_norm_epsilon": heads.qk_norm and heads.qk_norm.eps,
             "scale": heads.scale,
         }
@@ -185,7 +185,7 @@ class PagedCache(Cache):
     def _layout_for(self, heads: Heads) -> Layout:
         """Token by token, each draft reads the context again, for each head: so only a few of them gain by it."""
         g, most = self._g, min(320 // heads.query, 128 // heads.key_value)
-        if not g.cuda or self._window(heads):  # no kernel spreads a window
+        if not g.cuda or self.window(heads):  # no kernel spreads a window
             return self._layout
         return g.once(("layout", most), lambda: token_by_token(g, self._layout, self.input_ids, self.drafts + 1, most))
 

@@ -65,6 +65,7 @@ def summarize(plan: Plan, package: Package, out: Path, written: int | None) -> S
 def _notes(plan: Plan, package: Package) -> Iterator[str]:
     """What the package leaves out, and what a choice costs."""
     values, checkpoint, config, target = plan.values, plan.weights.checkpoint, plan.config, plan.target
+    cache = package.cache
     if VISION in (left_out := plan.left_out):
         yield "The vision tower is left out: the package takes text only."
     if set(left_out) - {VISION}:
@@ -88,7 +89,9 @@ def _notes(plan: Plan, package: Package) -> Iterator[str]:
         yield f"The latent cache is small, but its kernel is slow. Add --features {DECOMPRESSED_ATTENTION} for speed."
     elif target.cuda and target.block_size < BLOCK_SIZE:
         yield f"Blocks under {BLOCK_SIZE} tokens can miss FlashAttention, and then run on much slower kernels."
-    heads = package.cache.buffers[0]
+    if target.cuda and target.paged and (window := min(filter(None, map(cache.window, cache.buffers)), default=0)):
+        yield f"The sliding window misses the fastest CUDA kernels. If requests fit in it: --context-length {window}."
+    heads = cache.buffers[0]
     group = heads.query // heads.key_value
     if target.cuda and target.kv_cache and (heads.size not in (64, 128, 256) or group not in (4, 6, 8, 16, 32)):
         yield (
