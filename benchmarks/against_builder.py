@@ -28,6 +28,7 @@ EXPORTS = {
     "mobius": OURS,
     "builder-default": peer("fp16"),
     "builder-tuned": peer("fp16", *TUNED),
+    "builder-tuned-small-pool": peer("fp16", *TUNED, "gpu_utilization_factor=0.35"),
     # The builder cannot prune a model that has an MTP head. A plain step is compared without one on either side.
     "mobius-no-mtp": [*OURS, "--no-mtp"],
     "builder-default-no-mtp": peer("fp16", *NO_MTP),

@@ -245,15 +245,15 @@ def looping(tmp_path_factory):
     return folder / "out", LOOP * 20
 
 
-@pytest.mark.parametrize(("device", "batch", "searches"), [(CUDA, 2, 5), (CUDA, 1, 10), (CPU, 2, 10)])
-def test_on_a_gpu_a_batch_with_no_guess_searches_in_every_other_step(looping, device, batch, searches, monkeypatch):
+@pytest.mark.parametrize(("device", "batch", "searches", "most"), [(CUDA, 2, 5, 7), (CUDA, 1, 10, 7), (CPU, 2, 10, 3)])
+def test_a_gpu_batch_with_no_guess_searches_in_every_other_step(looping, device, batch, searches, most, monkeypatch):
     monkeypatch.setattr(drafts, "CPU", device)
     engine, lengths = drafts.start(looping[0], True), []
     guess = engine.guess
     engine.guess = lambda turns, room: lengths.append(len(turns[0].tokens)) or guess(turns, room)
     assert engine.generate([LOOP[-1:]] * batch, Sampling(66)) == [LOOP * 6] * batch
     assert sum(length <= len(LOOP) for length in lengths) == searches  # the loop's first turn has no match
-    assert counts(engine)[0] > 30 * batch
+    assert max(b - a for a, b in itertools.pairwise(lengths)) == most + 1  # no search is skipped after drafts
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -534,10 +535,20 @@ def test_warm_up_decodes_at_each_shape_that_fits(package, monkeypatch):
 
 
 def test_warm_up_reads_prompts_of_each_size_that_stalls(package, monkeypatch):
-    (engine, _), lengths = load(package), []
-    monkeypatch.setattr(engine, "submit", lambda x, how: lengths.append(len(x)) or Engine.submit(engine, x, how))
+    (engine, _), prompts = load(package), []
+    monkeypatch.setattr(engine, "submit", lambda x, how: prompts.append(x) or Engine.submit(engine, x, how))
     warmup.warm_prefill(engine)
-    assert lengths == [*range(2, 64), *range(64, LONGEST - 1, 32), LONGEST - 1]
+    assert list(map(len, prompts)) == [*range(2, 64), *range(64, LONGEST - 1, 32), LONGEST - 1]
+    assert len({prompt[0] for prompt in prompts}) == len(prompts)  # or the prefix cache would shorten their steps
+
+
+def test_warm_up_reaches_the_largest_step_within_the_vocabulary():
+    prompts, known = [], SimpleNamespace(max_scheduled_tokens=4096)
+    engine = SimpleNamespace(capabilities=known, max_length=40960, config={"model": {"vocab_size": 64}})
+    engine.generate = lambda batch, _: prompts.extend(batch)
+    warmup.warm_prefill(engine)
+    assert list(map(len, prompts[-4:])) == [992, 1024, 2048, 4096]
+    assert max(map(max, prompts)) < 64
 
 
 def test_a_real_model_answers_served_and_in_plain_genai(smollm2, tmp_path):

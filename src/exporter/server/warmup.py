@@ -69,4 +69,4 @@ def warm_prefill(engine: Engine) -> None:
     longest = min(engine.capabilities.max_scheduled_tokens, engine.max_length - 1)
     sizes = (*range(2, 64), *range(64, 1024, 32), *(1 << bits for bits in range(10, longest.bit_length() + 1)))
     for token, size in enumerate(sorted({min(size, longest) for size in sizes}), 1):  # no two share a prefix
-        engine.generate([[token] * size], Sampling(1, temperature=0))
+        engine.generate([[token % engine.config["model"]["vocab_size"]] * size], Sampling(1, temperature=0))
