@@ -250,7 +250,7 @@ def test_a_gpu_batch_with_no_guess_searches_in_every_other_step(looping, device,
     monkeypatch.setattr(drafts, "CPU", device)
     engine, lengths = drafts.start(looping[0], True), []
     guess = engine.guess
-    engine.guess = lambda turns, room: lengths.append(len(turns[0].tokens)) or guess(turns, room)
+    engine.guess = lambda turns, *rest: lengths.append(len(turns[0].tokens)) or guess(turns, *rest)
     assert engine.generate([LOOP[-1:]] * batch, Sampling(66)) == [LOOP * 6] * batch
     assert sum(length <= len(LOOP) for length in lengths) == searches  # the loop's first turn has no match
     assert max(b - a for a, b in itertools.pairwise(lengths)) == most + 1  # no search is skipped after drafts

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mobius.components.errors import Problem, refuse_any
+from mobius.exporter.runtime.draft_costs import Kind
 from mobius.exporter.runtime.drafts import LookupEngine, Turn
 from mobius.exporter.runtime.engine import loading
 from mobius.exporter.runtime.settings import is_recurrent, paged_settings, read_config, uses_cuda
@@ -67,7 +68,7 @@ class ModelEngine(LookupEngine):
     def draft_lengths(self, batch: int) -> tuple[int, ...]:
         return tuple({*super().draft_lengths(batch), self._length if batch == 1 else 0} - {0})
 
-    def guess(self, turns: list[Turn], room: int) -> list[list[int]]:
+    def guess(self, turns: list[Turn], room: int, kind: Kind) -> list[list[int]]:
         turn, length = turns[0], len(turns[0].tokens)
         if turn is not self._turn:
             self._turn, self._asked, self._resume, self._accepted = turn, 0, 0, []
@@ -75,7 +76,7 @@ class ModelEngine(LookupEngine):
             self._asked, self._accepted = 0, [*self._accepted[1 - ROUNDS :], length - self._asked - 1]
             if sum(self._accepted) < ROUNDS == len(self._accepted):
                 self._resume, self._accepted = length + REST, []
-        if (found := super().guess(turns, room)) or len(turns) > 1:
+        if (found := super().guess(turns, room, kind)) or len(turns) > 1:
             return found
         if room < self._length or not self._resume <= length < self.drafter.longest - LENGTH:
             return []

@@ -102,9 +102,10 @@ class LookupEngine(Engine):
         turns, skip, self._skip = self._turns, self._skip, False
         may_draft = turns and not skip and self.draft_lengths(len(turns))
         if may_draft and (room := min(turn.room for turn in turns.values())) > 0:
-            guesses = self.guess(listed := list(turns.values()), room)
+            kind = _kind(listed := list(turns.values()))
+            guesses = self.guess(listed, room, kind)
             self._skip = self._device.quick and len(turns) > 1 and not guesses
-            kind, begun = _kind(listed), time.perf_counter()
+            begun = time.perf_counter()
             for request, tokens in zip(turns, guesses, strict=False):
                 self.propose(request, tokens)
             events = super().step()
@@ -116,11 +117,11 @@ class LookupEngine(Engine):
                 turns[event.request].tokens.append(event.token)
         return events
 
-    def guess(self, turns: list[Turn], room: int) -> list[list[int]]:
+    def guess(self, turns: list[Turn], room: int, kind: Kind) -> list[list[int]]:
         """Drafts for each of the turns, or for none."""
         for turn in turns:
             turn.lookup.follow(turn.tokens)
-        length = best_length([turn.lookup for turn in turns], self._costs.up_to(room, _kind(turns)))
+        length = best_length([turn.lookup for turn in turns], self._costs.up_to(room, kind))
         return [turn.lookup.guess(length) for turn in turns] if length else []
 
 
