@@ -128,6 +128,14 @@ def test_on_cuda_drafts_change_only_near_ties(case, name, dtype, tmp_path):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_on_cuda_drafts_change_only_near_ties_as_a_reply_leaves_the_fast_node(case, dtype, tmp_path):
+    mobius.export(source := case("mistral-page-window"), tmp_path, features=PAGED, dtype=dtype, block_size=32)
+    _, exact, rounded = references(source, dtype)
+    check_near_ties(source, tmp_path, (rounded["logits"] - exact["logits"]).abs().max())
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize(("dtype", "window"), [("f16", None), ("f16", 7), ("bf16", 7)])
 def test_on_cuda_drafts_change_only_near_ties_with_an_int8_cache(dtype, window, tmp_path):
     """This geometry reaches the fast decode kernel. The bound is that of the undrafted test of such a cache."""

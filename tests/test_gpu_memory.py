@@ -69,7 +69,12 @@ def test_the_pool_is_written_to_the_config(case, tmp_path):
 @pytest.mark.alone
 @pytest.mark.parametrize(
     ("name", "quantize", "budgets"),
-    [("qwen3-0.6b", None, [12, 24, 48]), ("qwen3-8b", None, [32, 48, 80]), ("qwen3-8b", "int4", [40])],
+    [
+        ("qwen3-0.6b", None, [12, 24, 48]),
+        ("qwen3-8b", None, [32, 48, 80]),
+        ("qwen3-8b", "int4", [40]),
+        ("mistral-7b", None, [32]),
+    ],
 )
 def test_the_prediction_is_within_5_percent_and_never_under(name, quantize, budgets, tmp_path):
     checkpoint = write_random_checkpoint(tmp_path / "checkpoint", GEOMETRIES[name])

@@ -13,6 +13,8 @@ import pytest
 import torch
 from checkpoints import CASES, edit_json, edit_tensors, make_checkpoint
 from onnx.reference import ReferenceEvaluator
+from onnxruntime import InferenceSession
+from onnxruntime.capi._pybind_state import NotImplemented as NoKernel
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 from random_models import GEOMETRIES, hollow_checkpoint
 from traces import SEQUENCES, load_reference, regrets
@@ -70,6 +72,15 @@ def test_every_cuda_node_fits_its_schema(case, features, tmp_path):
             assert all(int(schema.attributes[x.name].type) == x.type for x in node.attribute), node.name
 
 
+@pytest.mark.parametrize("block_size", [32, 256])
+@pytest.mark.parametrize("name", CASES)
+def test_a_cuda_graph_passes_the_runtimes_shape_inference(case, name, block_size, tmp_path):
+    """That comes before the search for kernels, which is as far as a CPU gets."""
+    mobius.export(case(name), tmp_path, features=PAGED, block_size=block_size)
+    with pytest.raises(NoKernel, match="Could not find an implementation"):
+        InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
+
+
 @pytest.mark.parametrize(
     ("new", "split"),
     [([8], True), ([3, 3], True), ([8] * 2, True), ([1, 1], False), ([9], False), ([3, 1], False), ([8] * 3, False)],
@@ -100,6 +111,43 @@ def test_a_window_that_no_request_can_outgrow_is_left_out(case, length, windows,
     options = {"features": PAGED, "context_length": length, "dry_run": True}
     notes = mobius.export(case("mistral-page-window"), tmp_path / "dry", **options).notes
     assert any("--context-length 256" in note for note in notes) == bool(windows)
+
+
+@pytest.mark.parametrize(("bound", "inside"), [(1, True), (256, True), (257, False), (0, False)])
+def test_only_a_step_known_to_lie_inside_the_window_goes_without_it(case, bound, inside, tmp_path):
+    mobius.export(case("mistral-page-window"), tmp_path, features=PAGED, dtype="f16", block_size=32)
+    model = ir.load(tmp_path / "model.onnx")
+    nodes = [node for node in model.graph if node.op_type == "PagedAttention"][:2]
+    assert [node.attributes.get_int("local_window_size") for node in nodes] == [256, None]
+    qkv, rows = nodes[0].inputs[0].producer().inputs[0], np.arange(6, dtype=np.float16).reshape(3, 2)
+    feed = {qkv.name: rows, "attention_metadata": np.int32([3, bound, 0])}
+    model.graph = ir.convenience.extract(model.graph, list(feed), [node.inputs[0] for node in nodes])
+    found = [x.tolist() for x in ReferenceEvaluator(ir.to_proto(model)).run(None, feed)]
+    assert found == ([[], rows.tolist()] if inside else [rows.tolist(), []])
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "options", "block", "nodes", "noted"),
+    [
+        ("mistral-7b", {}, {}, 256, 2, False),
+        ("phi-3-mini", {}, {}, 128, 2, True),
+        ("phi-3-mini", {}, {"block_size": 256}, 256, 1, True),
+        ("phi-3-mini", {}, {"gpu_memory": "24GB"}, 256, 1, True),
+        ("phi-3-mini", {}, {"context_length": 2047}, 256, 1, False),
+        ("phi-3-mini", {}, {"ep": "cpu"}, 256, 0, False),
+        ("phi-3-mini", {"head_dim": 64}, {}, 256, 1, True),
+        ("phi-3-mini", {"sliding_window": 1023}, {}, 256, 1, True),
+    ],
+)
+def test_a_second_node_and_smaller_blocks_come_only_where_they_gain(
+    name, config, options, block, nodes, noted, tmp_path
+):
+    small = {"num_hidden_layers": 1, "vocab_size": 320, "hidden_size": 64, "intermediate_size": 64, "head_dim": 96}
+    source = hollow_checkpoint(tmp_path / "source", GEOMETRIES[name] | small | config)
+    notes = mobius.export(source, out := tmp_path / "out", features=PAGED, **options).notes
+    assert json.loads((out / "genai_config.json").read_text())["engine"]["dynamic_batching"]["block_size"] == block
+    assert sum(node.op_type == "PagedAttention" for node in ir.load(out / "model.onnx").graph) == nodes
+    assert ["--context-length" in note for note in notes] == [True] * noted
 
 
 def test_experts_are_one_node_and_the_latent_cache_is_narrow(case, tmp_path):

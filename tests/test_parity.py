@@ -84,6 +84,11 @@ def test_small_blocks(case, name, tmp_path):
     assert worst(tmp_path, case(name)) < F32_BOUND
 
 
+def test_a_layer_of_two_attention_nodes_matches_when_lowered(case, tmp_path):
+    package = lowered(case("mistral-page-window"), tmp_path, features=PAGED, block_size=32)
+    assert worst(package, case("mistral-page-window"), "bf16") < LOWERED_BOUND
+
+
 @pytest.mark.parametrize("features", [PAGED, []], ids=["paged", "dynamic"])
 @pytest.mark.parametrize("name", CASES)
 def test_engine_generates_the_greedy_tokens(case, name, features, tmp_path):

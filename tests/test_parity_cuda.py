@@ -7,7 +7,7 @@ from multiprocessing import get_context
 import pytest
 import torch
 from checkpoints import CASES, make_checkpoint
-from random_models import GEOMETRIES
+from random_models import EOS, GEOMETRIES
 from traces import SEQUENCES, errors, firmly_routed, graph_trace, load_reference, reference_trace, regrets
 
 import mobius
@@ -77,7 +77,7 @@ def test_paged_and_dynamic_match(case, name, dtype, cudnn, tmp_path):
 
 
 @pytest.mark.parametrize("block_size", [16, 128, 1024])
-@pytest.mark.parametrize("name", ["qwen2-64", "qwen3-128", "mistral"])
+@pytest.mark.parametrize("name", ["qwen2-64", "qwen3-128", "mistral", "mistral-page-window"])
 def test_other_block_sizes(case, name, block_size, dtype, cudnn, tmp_path):
     mobius.export(case(name), tmp_path / "paged", features=PAGED, dtype=dtype, block_size=block_size)
     check_error(case(name), dtype, tmp_path / "paged")
@@ -109,6 +109,40 @@ def test_one_layer_at_a_true_geometry(name, dtype, tmp_path):
     check_engine(checkpoint, dtype, tmp_path / "paged")
 
 
+@pytest.mark.parametrize(("window", "head_dim", "block_size"), [(128, 64, 16), (2047, 96, None), (2048, 128, None)])
+def test_replies_outgrow_a_window(window, head_dim, block_size, dtype, cudnn, tmp_path):
+    """Captured steps inside it go without it. Replies start there and leave, alone or beside one that is past it."""
+    config = {"head_dim": head_dim, "sliding_window": window, "max_position_embeddings": 4096}
+    source = make_checkpoint(tmp_path / "source", "mistral", **config)
+    mobius.export(source, tmp_path / "out", features=PAGED, dtype=dtype, block_size=block_size)
+    engine = open_engine(tmp_path / "out", {"engine": {"dynamic_batching": {"num_blocks": 256}}})
+    tokens = torch.randint(0, 256, (3 * window,), generator=torch.Generator().manual_seed(0)).tolist()
+    prompts = [tokens[: window - 20], tokens[-window // 2 + 20 :], tokens[window : 2 * window + 50]]
+    replies = engine.generate(prompts[:1], Sampling(600, 600))
+    replies += engine.generate(prompts[1:2], Sampling(60, 60)) + engine.generate(prompts[1:], Sampling(60, 60))
+    _, exact, rounded = references(source, dtype)
+    noise = (rounded["logits"] - exact["logits"]).abs().max()
+
+    def gaps(**change):
+        model = load_reference(source, device="cuda", **change)
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, ends, -torch.inf))
+        return torch.cat([regrets(model, prompts[i], reply) for i, reply in zip((0, 1, 1, 2), replies, strict=True)])
+
+    ends = torch.tensor([EOS], device="cuda")  # which a minimum length rules out
+    print(f"worst gap {gaps().max():.3f}, noise {noise:.3f}, with no window {gaps(sliding_window=None).max():.3f}")
+    assert gaps().max() <= noise < gaps(sliding_window=None).max()
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize("name", ["window-late-layers", "window-layer-types"])
+def test_layers_of_one_and_two_attention_nodes_mix(name, quantize, dtype, tmp_path):
+    config = {"head_dim": 128, "sliding_window": 2048, "max_position_embeddings": 4096}
+    source = make_checkpoint(tmp_path / "source", on_grid=bool(quantize), **CASES[name] | config)
+    mobius.export(source, tmp_path / "paged", features=PAGED, dtype=dtype, quantize=quantize)
+    check_error(source, dtype, tmp_path / "paged")
+    check_engine(source, dtype, tmp_path / "paged")
+
+
 def test_experts_are_as_right_when_run_leaves_them_untuned(case, dtype, tmp_path, monkeypatch):
     """The runtime reads the switch once in a process."""
     monkeypatch.setenv("ORT_FORCE_DETERMINISTIC_MOE", "1")
@@ -117,10 +151,12 @@ def test_experts_are_as_right_when_run_leaves_them_untuned(case, dtype, tmp_path
         fresh.submit(check_engine, case("qwen3-moe"), dtype, tmp_path / "paged").result()
 
 
-def test_drafts_reach_the_kernel_that_decodes(case, dtype, tmp_path, monkeypatch, capfd):
+@pytest.mark.parametrize("window", [None, 2048])
+def test_drafts_reach_the_kernel_that_decodes(window, dtype, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO", "1")
-    mobius.export(case("qwen3-128"), tmp_path, features=PAGED, dtype=dtype)
-    engine, used = open_engine(tmp_path, {"engine": {"dynamic_batching": {"num_blocks": 64}}}), []
+    config = {"head_dim": 128, "sliding_window": window, "max_position_embeddings": 4096}
+    mobius.export(make_checkpoint(tmp_path / "in", "mistral", **config), tmp_path / "out", features=PAGED, dtype=dtype)
+    engine, used = open_engine(tmp_path / "out", {"engine": {"dynamic_batching": {"num_blocks": 64}}}), []
     request = engine.submit(SEQUENCES[0].tolist(), Sampling(40))
     for drafts in ([], [], [1] * 7, [1] * 4):
         if drafts:
@@ -128,6 +164,7 @@ def test_drafts_reach_the_kernel_that_decodes(case, dtype, tmp_path, monkeypatch
         engine.step()
         used.append(kernels(capfd))
     assert used[1] and used[1] == used[2] == used[3], used
+    assert any("CUDNN" in kernel for kernel in used[1]) == (torch.cuda.get_device_capability() >= (9, 0)), used
 
 
 def kernels(capfd):

@@ -15,6 +15,7 @@ from mobius.components.norm import Norm
 from mobius.components.quantize import FP8_MAX
 from mobius.components.rope import Rope, rope_tables
 from mobius.components.tensors import computed
+from mobius.components.window import inside_and_past, reach
 
 if TYPE_CHECKING:
     from mobius.components.graph import Graph, Shape, Value
@@ -30,6 +31,11 @@ class Heads:
     window: int | None = None  # tokens seen, the current one included
     qk_norm: Norm | None = None  # of each head of Q and K, before RoPE
     scale: float | None = None  # of the scores; 1 / sqrt(size) if unset
+
+    @property
+    def flash_block(self) -> int:
+        """The smallest block of a paged cache that FlashAttention takes."""
+        return 256 if self.size <= 64 else 128 if self.size <= 128 else 64
 
 
 @dataclass(frozen=True)
@@ -156,8 +162,9 @@ class PagedCache(Cache):
 
     drafts = 7  # the most that the Engine verifies
 
-    def __init__(self, g: Graph, rope: Rope, context_length: int, narrowing: Narrowing | None = None) -> None:
-        super().__init__(g, rope, context_length)
+    def __init__(self, g: Graph, rope: Rope, length: int, block_size: int, narrowing: Narrowing | None = None) -> None:
+        super().__init__(g, rope, length)
+        self._block_size = block_size  # only for speed: the graph is right at any
         self._narrowing, self.dtype = narrowing, narrowing.dtype if narrowing else g.dtype
         self.input_ids = g.input("input_ids", "int64", ["num_tokens"])
         self._layout = Layout(
@@ -170,14 +177,27 @@ class PagedCache(Cache):
 
     def attend(self, g: Graph, qkv: Value, heads: Heads) -> Value:
         scales = [self._scales(g[name], len(self.buffers) + i, heads) for i, name in enumerate(("key", "value"))]
-        keys, values, (*places, metadata) = self._past(heads), self._past(heads), self._layout_for(heads)
-        y, new_keys, new_values = g.contrib.PagedAttention(
-            *(qkv, None, None, keys, values, *places, *self._tables),
-            *(None, None, *self._qk_norm(g, heads), *scales, metadata),
-            outputs=3,
-            **dict.fromkeys(("k_quant_type", "v_quant_type") if self._narrowing else (), "PER_CHANNEL"),
-            **self._attributes(heads),
-        )
+        keys, values, norms = self._past(heads), self._past(heads), self._qk_norm(g, heads)
+
+        def node(qkv: Value, heads: Heads, outputs: int) -> Any:
+            """It writes to the pools in place, whether or not they are among its outputs."""
+            *places, metadata = self._layout_for(heads)
+            return g.contrib.PagedAttention(
+                *(qkv, None, None, keys, values, *places, *self._tables, None, None, *norms, *scales, metadata),
+                outputs=outputs,
+                **dict.fromkeys(("k_quant_type", "v_quant_type") if self._narrowing else (), "PER_CHANNEL"),
+                **self._attributes(heads),
+            )
+
+        y: Value
+        window = self.window(heads)
+        if window and g.cuda and not self._narrowing and reach(window, self._block_size):
+            width = (heads.query + 2 * heads.key_value) * heads.size
+            inside, past = inside_and_past(g, qkv, width, self._layout.metadata, window)
+            y, new_keys, new_values = node(past, heads, 3)
+            y = g.op.Concat(node(inside, replace(heads, window=None), 1), y, axis=0)
+        else:
+            y, new_keys, new_values = node(qkv, heads, 3)
         self._present(keys, new_keys, heads)
         self._present(values, new_values, heads)
         return y
@@ -185,7 +205,7 @@ class PagedCache(Cache):
     def _layout_for(self, heads: Heads) -> Layout:
         """Token by token, each draft reads the context again, for each head: so only a few of them gain by it."""
         g, most = self._g, min(320 // heads.query, 128 // heads.key_value)
-        if not g.cuda or self.window(heads):  # no kernel spreads a window
+        if not g.cuda or self.window(heads):  # no fast kernel spreads a window
             return self._layout
         return g.once(("layout", most), lambda: token_by_token(g, self._layout, self.input_ids, self.drafts + 1, most))
 

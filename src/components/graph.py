@@ -144,6 +144,12 @@ class Graph:
     def cast(self, x: Value, dtype: str) -> Value:
         return self.op.Cast(x, to=_TYPES[dtype])
 
+    @staticmethod
+    def declare(x: Value, dtype: str, shape: Sequence[int | str | None]) -> Value:
+        """`x`, with a shape that the runtime could not infer. None is a size that only a run tells."""
+        x.dtype, x.shape = _TYPES[dtype], ir.Shape(shape)
+        return x
+
     def scale(self, x: Value, factor: float) -> Value:
         """`x * factor`, with the factor unrounded."""
         if factor == 1:
@@ -173,8 +179,8 @@ class Graph:
         return self._inputs[-1]
 
     def output(self, name: str, value: Value, dtype: str, shape: Shape) -> None:
-        value.name, value.dtype, value.shape = name, _TYPES[dtype], ir.Shape(shape)
-        self._outputs.append(value)
+        value.name = name
+        self._outputs.append(self.declare(value, dtype, shape))
 
     def finish(self) -> ir.Model:
         graph = ir.Graph(

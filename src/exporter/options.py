@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from mobius.components.attention import Attention
 from mobius.components.dtypes import DType
 from mobius.components.errors import Problem
 from mobius.components.linear import STORED
+from mobius.components.window import reach
+from mobius.tasks.config import DecoderConfig
 from mobius.tasks.raw import MAX_POSITIONS
 from mobius.tasks.task import FEATURES, PAGED_ATTENTION, Target
 
@@ -95,7 +98,7 @@ class Options:
         yield from _count("--max-batch-size", self.max_batch_size, 1, MAX_BATCH_SIZE)
         if self.block_size not in (None, *BLOCK_SIZES):
             cause = f"--block-size is {self.block_size}; the kernel takes a power of two from 16 to {BLOCK_SIZES[-1]}."
-            yield Problem(cause, f"Leave it out to get {BLOCK_SIZE}.")
+            yield Problem(cause, f"Leave it out, or pass {BLOCK_SIZE}.")
         if self.yarn is not None and not 1 < self.yarn <= 1024:
             yield Problem(f"--yarn is {self.yarn}.", "Pass a factor above 1 and up to 1024; Qwen's cards use 4.")
         if self.gpu_memory is not None and not _bytes(self.gpu_memory):
@@ -123,6 +126,18 @@ class Options:
         if find_spec("onnxruntime") is None:
             cause = "--kv-cache finds its scales by running the model, and ONNX Runtime is not installed."
             yield Problem(cause, "Install mobius with its cpu or its cuda extra.")
+
+
+def default_block(target: Target, config: DecoderConfig) -> int:
+    """The target's, or half of it where only that lets decode steps lie inside a sliding window."""
+    whole, half = target.block_size, target.block_size // 2
+    attention = (layer.attention.heads for layer in config.layers if isinstance(layer.attention, Attention))
+    gains = any(
+        reach(heads.window, half) > reach(heads.window, whole) and half >= heads.flash_block
+        for heads in attention
+        if heads.window and heads.window < target.context_length
+    )
+    return half if gains and target.cuda and target.paged and not (target.kv_cache or target.gpu_memory) else whole
 
 
 def _bytes(size: int | str | None) -> int | None:

@@ -16,7 +16,7 @@ from mobius.exporter.generation import Generation, parse_generation
 from mobius.exporter.jsonfile import encode
 from mobius.exporter.lora import Adapter
 from mobius.exporter.memory import Fit, default_batch, fit
-from mobius.exporter.options import Options
+from mobius.exporter.options import Options, default_block
 from mobius.exporter.preflight import preflight
 from mobius.exporter.prequantized import parse_scheme
 from mobius.exporter.publish import destination_problems
@@ -86,6 +86,8 @@ class Plan:
         config = preflight(values, options, problems, prequantized=scheme is not None)
         weights = Weights(Checkpoint(source), scheme, adapter, config.tied)
         target = options.target(config.positions.default_length, weights.checkpoint.dtype, scheme is not None)
+        if options.block_size is None:
+            target = replace(target, block_size=default_block(target, config))
         if options.max_batch_size is None:
             target = replace(target, max_batch_size=default_batch(target, config))
         if not (target.mtp and target.paged and _has_one_layer_head(weights.checkpoint)):

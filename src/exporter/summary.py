@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mobius.components.rope import LongRope
+from mobius.components.window import reach
 from mobius.exporter import manifest
 from mobius.exporter.memory import STATE_COPIES, Fit
-from mobius.exporter.options import BLOCK_SIZE
 from mobius.exporter.plan import Package, Plan
 from mobius.exporter.source import SINGLE
 from mobius.tasks.decoder import VISION
@@ -85,13 +85,13 @@ def _notes(plan: Plan, package: Package) -> Iterator[str]:
             yield f"LongRoPE's long factors always apply; transformers uses them only past {rope.original_length}."
         else:
             yield f"LongRoPE's short factors cover {rope.original_length} tokens; see --context-length for more."
+    heads, window = cache.buffers[0], min(filter(None, map(cache.window, cache.buffers)), default=0)
     if target.cuda and config.latent and target.absorbed:
         yield f"The latent cache is small, but its kernel is slow. Add --features {DECOMPRESSED_ATTENTION} for speed."
-    elif target.cuda and target.block_size < BLOCK_SIZE:
-        yield f"Blocks under {BLOCK_SIZE} tokens can miss FlashAttention, and then run on much slower kernels."
-    if target.cuda and target.paged and (window := min(filter(None, map(cache.window, cache.buffers)), default=0)):
-        yield f"The sliding window misses the fastest CUDA kernels. If requests fit in it: --context-length {window}."
-    heads = cache.buffers[0]
+    elif target.cuda and target.block_size < heads.flash_block:
+        yield f"Blocks under {heads.flash_block} tokens can miss FlashAttention, and then run on much slower kernels."
+    if target.cuda and target.paged and window > reach(window, target.block_size):
+        yield f"The sliding window can miss the fastest CUDA kernels. If requests fit in it: --context-length {window}."
     group = heads.query // heads.key_value
     if target.cuda and target.kv_cache and (heads.size not in (64, 128, 256) or group not in (4, 6, 8, 16, 32)):
         yield (

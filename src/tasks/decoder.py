@@ -23,7 +23,7 @@ def build_decoder(g: Graph, config: DecoderConfig, target: Target, narrowing: Na
     """Emit the whole graph. Returns its cache, which knows the buffers that the runtime must allocate."""
     rope, length = config.positions.rope, target.context_length
     paged = LatentCache if config.latent and target.absorbed else PagedCache
-    cache = paged(g, rope, length, narrowing) if target.paged else DynamicCache(g, rope, length)
+    cache = paged(g, rope, length, target.block_size, narrowing) if target.paged else DynamicCache(g, rope, length)
     vocabulary = _vocabulary(g, config)
     x = g.scale(vocabulary.embed(cache.input_ids), config.embedding_scale)
     x = _stack(g, config.layers, config.norm, cache, x, "hidden_states" if config.draft_layer else None)
@@ -33,7 +33,8 @@ def build_decoder(g: Graph, config: DecoderConfig, target: Target, narrowing: Na
 
 def build_draft_head(g: Graph, config: DecoderConfig, layer: Layer, target: Target) -> None:
     """The multi-token prediction head: from a hidden state and the token chosen after it, the token after that."""
-    cache, vocabulary = PagedCache(g, config.positions.rope, target.context_length), _vocabulary(g, config)
+    cache = PagedCache(g, config.positions.rope, target.context_length, target.block_size)
+    vocabulary = _vocabulary(g, config)
     head, norm, shape = g[DRAFT_HEAD], config.norm, ("num_tokens", config.norm.size)
     token = rms_norm(head["pre_fc_norm_embedding"], vocabulary.embed(cache.input_ids), norm)
     hidden = rms_norm(head["pre_fc_norm_hidden"], g.input("hidden_states", g.dtype, shape), norm)

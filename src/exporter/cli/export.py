@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 @click.option("--revision", metavar="REV", help="A branch, tag or commit of a Hugging Face id.")
 @click.option("--context-length", type=int, metavar="N", help="Longest request in tokens.  [default: the model's]")
 @click.option("--yarn", type=float, metavar="FACTOR", help="Stretch the model's context by this factor, with YaRN.")
-@click.option("--block-size", type=int, metavar="N", help="Tokens in a cache page.  [default: 256]")
+@click.option("--block-size", type=int, metavar="N", help="Tokens in a cache page.  [default: 256, or 128]")
 @click.option("--max-batch-size", type=int, metavar="N", help="Requests served at once.  [default: 128; 16 on CPU]")
 @click.option("--quantize", metavar="int4|int8|fp8|none", help="The weights' format.  [default: the checkpoint's]")
 @click.option("--kv-cache", metavar="int8|fp8", help="Halve the cache, with scales measured on a built-in text.")

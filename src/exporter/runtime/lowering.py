@@ -50,6 +50,7 @@ def lower_package(package: Path, folder: Path) -> None:
 
 
 def _lower(graph: ir.Graph) -> ir.Model:
+    _keep_windows(graph)
     g = Graph(_NoTensors(), DType.F32, cuda=False)
     new: dict[Value | None, Any] = {None: None}
     for value in graph.inputs:
@@ -69,6 +70,19 @@ def _lower(graph: ir.Graph) -> ir.Model:
     for value in graph.outputs:
         g.output(str(value.name), new[value], *_interface(value))
     return g.finish()
+
+
+def _keep_windows(graph: ir.Graph) -> None:
+    """Where a layer has two attention nodes, give every step to the one with the window.
+
+    The other writes to pools that it does not output, which no CPU op can do.
+    """
+    for inside in [node for node in graph if node.op_type == "PagedAttention" and len(node.outputs) == 1]:
+        [joined] = inside.successors()
+        _, windowed = joined.predecessors()
+        windowed.replace_input_with(0, inside.predecessors()[0].inputs[0])
+        joined.outputs[0].replace_all_uses_with(windowed.outputs[0])
+        graph.remove([inside, joined], safe=True)
 
 
 def _interface(value: Value) -> tuple[str, list[int | str]]:
