@@ -150,6 +150,16 @@ def test_a_second_node_and_smaller_blocks_come_only_where_they_gain(
     assert ["--context-length" in note for note in notes] == [True] * noted
 
 
+@pytest.mark.parametrize(
+    ("kv_cache", "block_size", "noted"), [(None, 64, False), ("int8", 64, True), ("int8", 1024, False)]
+)
+def test_an_8_bit_cache_needs_blocks_of_128_and_takes_a_window(kv_cache, block_size, noted, tmp_path):
+    source = hollow_checkpoint(tmp_path / "source", GEOMETRIES["mistral-7b"] | {"head_dim": 256})
+    options = {"features": PAGED, "kv_cache": kv_cache, "block_size": block_size, "dry_run": True}
+    notes = mobius.export(source, tmp_path / "out", **options).notes
+    assert ["Blocks under 128" in note for note in notes] == [True] * noted
+
+
 def test_experts_are_one_node_and_the_latent_cache_is_narrow(case, tmp_path):
     graph = exported(case("deepseek-v3"), tmp_path, features=PAGED)
     assert [node.op_type for node in graph.node].count("MoE") == 1

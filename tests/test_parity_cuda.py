@@ -135,10 +135,11 @@ def test_replies_outgrow_a_window(window, head_dim, block_size, dtype, cudnn, tm
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
 @pytest.mark.parametrize("name", ["window-late-layers", "window-layer-types"])
-def test_layers_of_one_and_two_attention_nodes_mix(name, quantize, dtype, tmp_path):
-    config = {"head_dim": 128, "sliding_window": 2048, "max_position_embeddings": 4096}
+@pytest.mark.parametrize(("window", "block_size"), [(256, 32), (2048, None)])
+def test_layers_of_one_and_two_attention_nodes_mix(name, window, block_size, quantize, dtype, tmp_path):
+    config = {"head_dim": 128, "sliding_window": window, "max_position_embeddings": 4096}
     source = make_checkpoint(tmp_path / "source", on_grid=bool(quantize), **CASES[name] | config)
-    mobius.export(source, tmp_path / "paged", features=PAGED, dtype=dtype, quantize=quantize)
+    mobius.export(source, tmp_path / "paged", features=PAGED, dtype=dtype, quantize=quantize, block_size=block_size)
     check_error(source, dtype, tmp_path / "paged")
     check_engine(source, dtype, tmp_path / "paged")
 

@@ -501,6 +501,11 @@ def test_cuda_other_pools_pass(case, options, exported):
 
 
 @pytest.mark.cuda
+def test_cuda_a_layer_of_two_attention_nodes_passes(case, exported):
+    passes_on_the_gpu(exported(case("mistral-page-window"), **BF16, block_size=32))
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("kind", CUDA_KINDS)
 def test_cuda_smollm2_passes(smollm2, kind, exported):
     passes_on_the_gpu(exported(smollm2, **KINDS[kind]))

@@ -1,4 +1,7 @@
-"""A sliding window on CUDA. No fast decode kernel takes one, so steps that it cannot touch go to a node without it."""
+"""A sliding window on CUDA, which no fast decode kernel for a 16-bit cache takes.
+
+Steps that the window cannot touch go to a second attention node, without it.
+"""
 
 from __future__ import annotations
 

@@ -88,9 +88,9 @@ def _notes(plan: Plan, package: Package) -> Iterator[str]:
     heads, window = cache.buffers[0], min(filter(None, map(cache.window, cache.buffers)), default=0)
     if target.cuda and config.latent and target.absorbed:
         yield f"The latent cache is small, but its kernel is slow. Add --features {DECOMPRESSED_ATTENTION} for speed."
-    elif target.cuda and target.block_size < heads.flash_block:
-        yield f"Blocks under {heads.flash_block} tokens can miss FlashAttention, and then run on much slower kernels."
-    if target.cuda and target.paged and window > reach(window, target.block_size):
+    elif target.cuda and target.block_size < (block := max(heads.flash_block, 128 if target.kv_cache else 0)):
+        yield f"Blocks under {block} tokens can miss the fast CUDA kernels, and then run on much slower ones."
+    if target.cuda and target.paged and not target.kv_cache and window > reach(window, target.block_size):
         yield f"The sliding window can miss the fastest CUDA kernels. If requests fit in it: --context-length {window}."
     group = heads.query // heads.key_value
     if target.cuda and target.kv_cache and (heads.size not in (64, 128, 256) or group not in (4, 6, 8, 16, 32)):

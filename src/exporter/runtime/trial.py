@@ -47,7 +47,7 @@ def try_package(package: Path, encode: Callable[[str], list[int]], window: int) 
     prompts = [list(islice(cycle(encode(text)), length)) for text, length in zip(texts, lengths, strict=True)]
 
     with _runnable(package, uses_cuda(config)) as (folder, ran_on):
-        replies = _replies(folder, config, prompts, count)
+        replies = _replies(folder, config, prompts, count, apart=0 < window < lengths[1])
         inputs = [[*prompt, *reply[:-1]] for prompt, reply in zip(prompts, replies, strict=True)]
         logits = _graph_logits(folder, inputs, lengths)
     where = f"across the page boundary at {boundary}" if boundary < context_length else "within the only page"
@@ -66,14 +66,20 @@ def _runnable(package: Path, cuda: bool) -> Iterator[tuple[Path, str]]:
         yield Path(folder), "lowered"
 
 
-def _replies(folder: Path, config: dict[str, Any], prompts: list[list[int]], count: int) -> list[list[int]]:
-    """From an Engine with no more pages than the prompts need."""
+def _replies(
+    folder: Path, config: dict[str, Any], prompts: list[list[int]], count: int, apart: bool
+) -> list[list[int]]:
+    """From an Engine with no more pages than the prompts need.
+
+    `apart` is for a window: beside a request that has outgrown it, none would reach the node that goes without it.
+    """
     blocks = sum(-(-(len(prompt) + count) // block_size(config)) for prompt in prompts)
     if "mtp" in config["model"]:
         blocks = with_head(blocks, *(bytes_per_token(ir.load(folder / name)) for name in (MODEL, HEAD_MODEL)))
     overlay = {"engine": {"dynamic_batching": {"num_blocks": blocks}}} if paged_settings(config) else {}
     greedy = Sampling(count, count, temperature=0, repetition_penalty=1)
-    replies = open_engine(folder, overlay).generate(prompts, greedy)
+    engine, groups = open_engine(folder, overlay), [[prompt] for prompt in prompts] if apart else [prompts]
+    replies = [reply for group in groups for reply in engine.generate(group, greedy)]
     if any(len(reply) != count for reply in replies):
         raise RuntimeError(f"the Engine gave {[len(reply) for reply in replies]} tokens, not {count} for each prompt")
     return replies
