@@ -11,7 +11,7 @@ import pytest
 import torch
 from checkpoints import EOS, QWEN3, edit_json, edit_tensors, make_checkpoint
 from test_parity import lowered
-from test_parity_cuda import references
+from test_parity_cuda import logit_noise
 from traces import SEQUENCES, load_reference, regrets
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper
 
@@ -120,19 +120,16 @@ def check_near_ties(source, folder, bound):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
-@pytest.mark.parametrize("name", ["qwen3-64", "mistral", "mistral-page-window", "deepseek-v3", "qwen3.5"])
-def test_on_cuda_drafts_change_only_near_ties(case, name, dtype, tmp_path):
-    mobius.export(case(name), tmp_path, features=PAGED, dtype=dtype)
-    _, exact, rounded = references(case(name), dtype)
-    check_near_ties(case(name), tmp_path, (rounded["logits"] - exact["logits"]).abs().max())
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("dtype", ["f16", "bf16"])
-def test_on_cuda_drafts_change_only_near_ties_as_a_reply_leaves_the_fast_node(case, dtype, tmp_path):
-    mobius.export(source := case("mistral-page-window"), tmp_path, features=PAGED, dtype=dtype, block_size=32)
-    _, exact, rounded = references(source, dtype)
-    check_near_ties(source, tmp_path, (rounded["logits"] - exact["logits"]).abs().max())
+@pytest.mark.parametrize(
+    ("name", "block_size"),
+    [
+        *((name, None) for name in ["qwen3-64", "mistral", "mistral-page-window", "deepseek-v3", "qwen3.5"]),
+        ("mistral-page-window", 32),  # a reply leaves the attention node that has no window
+    ],
+)
+def test_on_cuda_drafts_change_only_near_ties(case, name, block_size, dtype, tmp_path):
+    mobius.export(case(name), tmp_path, features=PAGED, dtype=dtype, block_size=block_size)
+    check_near_ties(case(name), tmp_path, logit_noise(case(name), dtype))
 
 
 @pytest.mark.cuda

@@ -35,6 +35,12 @@ def references(checkpoint, dtype, firm=False):
     return sequences, reference_trace(model, sequences), rounded
 
 
+def logit_noise(checkpoint, dtype):
+    """The most that `dtype` moves a logit in transformers."""
+    _, exact, rounded = references(checkpoint, dtype)
+    return (rounded["logits"] - exact["logits"]).abs().max()
+
+
 def check_error(checkpoint, dtype, package):
     """Returns the package's trace and the bounds.
 
@@ -57,8 +63,7 @@ def check_engine(checkpoint, dtype, package):
     prompts = [SEQUENCES[0][:250].tolist(), SEQUENCES[1].tolist(), SEQUENCES[2].tolist()]
     overlay = {"engine": {"dynamic_batching": {"num_blocks": 64}}} if package.name == "paged" else {}
     replies = open_engine(package, overlay).generate(prompts, Sampling(16))
-    _, exact, rounded = references(checkpoint, dtype)
-    noise = (rounded["logits"] - exact["logits"]).abs().max()
+    noise = logit_noise(checkpoint, dtype)
     model = load_reference(checkpoint, device="cuda")
     found = [regret for p, reply in zip(prompts, replies, strict=True) for regret in regrets(model, p, reply).tolist()]
     assert len(found) >= 32
@@ -120,8 +125,7 @@ def test_replies_outgrow_a_window(window, head_dim, block_size, dtype, cudnn, tm
     prompts = [tokens[: window - 20], tokens[-window // 2 + 20 :], tokens[window : 2 * window + 50]]
     replies = engine.generate(prompts[:1], Sampling(600, 600))
     replies += engine.generate(prompts[1:2], Sampling(60, 60)) + engine.generate(prompts[1:], Sampling(60, 60))
-    _, exact, rounded = references(source, dtype)
-    noise = (rounded["logits"] - exact["logits"]).abs().max()
+    noise = logit_noise(source, dtype)
 
     def gaps(**change):
         model = load_reference(source, device="cuda", **change)
@@ -129,8 +133,9 @@ def test_replies_outgrow_a_window(window, head_dim, block_size, dtype, cudnn, tm
         return torch.cat([regrets(model, prompts[i], reply) for i, reply in zip((0, 1, 1, 2), replies, strict=True)])
 
     ends = torch.tensor([EOS], device="cuda")  # which a minimum length rules out
-    print(f"worst gap {gaps().max():.3f}, noise {noise:.3f}, with no window {gaps(sliding_window=None).max():.3f}")
-    assert gaps().max() <= noise < gaps(sliding_window=None).max()
+    worst, without = gaps().max(), gaps(sliding_window=None).max()
+    print(f"worst gap {worst:.3f}, noise {noise:.3f}, with no window {without:.3f}")
+    assert worst <= noise < without
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
@@ -152,11 +157,11 @@ def test_experts_are_as_right_when_run_leaves_them_untuned(case, dtype, tmp_path
         fresh.submit(check_engine, case("qwen3-moe"), dtype, tmp_path / "paged").result()
 
 
-@pytest.mark.parametrize("window", [None, 2048])
-def test_drafts_reach_the_kernel_that_decodes(window, dtype, tmp_path, monkeypatch, capfd):
+@pytest.mark.parametrize(("family", "window"), [("qwen3", None), ("mistral", None), ("mistral", 2048)])
+def test_drafts_reach_the_kernel_that_decodes(family, window, dtype, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO", "1")
     config = {"head_dim": 128, "sliding_window": window, "max_position_embeddings": 4096}
-    mobius.export(make_checkpoint(tmp_path / "in", "mistral", **config), tmp_path / "out", features=PAGED, dtype=dtype)
+    mobius.export(make_checkpoint(tmp_path / "in", family, **config), tmp_path / "out", features=PAGED, dtype=dtype)
     engine, used = open_engine(tmp_path / "out", {"engine": {"dynamic_batching": {"num_blocks": 64}}}), []
     request = engine.submit(SEQUENCES[0].tolist(), Sampling(40))
     for drafts in ([], [], [1] * 7, [1] * 4):

@@ -37,6 +37,10 @@ class Heads:
         """The smallest block of a paged cache that FlashAttention takes."""
         return 256 if self.size <= 64 else 128 if self.size <= 128 else 64
 
+    def window_within(self, length: int) -> int | None:
+        """One that no request can outgrow would only rule out the fastest kernels."""
+        return self.window if self.window and self.window < length else None
+
 
 @dataclass(frozen=True)
 class State:
@@ -137,8 +141,7 @@ class Cache(ABC):
         self._g.output(name, present, self.dtype, self._buffer_shape(heads, "total_sequence_length"))
 
     def window(self, heads: Heads) -> int | None:
-        """One that no request can outgrow would only rule out the fastest kernels."""
-        return heads.window if heads.window and heads.window < self._length else None
+        return heads.window_within(self._length)
 
     def _attributes(self, heads: Heads) -> dict[str, Any]:
         attributes = {

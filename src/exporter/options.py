@@ -133,9 +133,9 @@ def default_block(target: Target, config: DecoderConfig) -> int:
     whole, half = target.block_size, target.block_size // 2
     attention = (layer.attention.heads for layer in config.layers if isinstance(layer.attention, Attention))
     gains = any(
-        reach(heads.window, half) > reach(heads.window, whole) and half >= heads.flash_block
+        reach(window, half) > reach(window, whole) and half >= heads.flash_block
         for heads in attention
-        if heads.window and heads.window < target.context_length
+        if (window := heads.window_within(target.context_length))
     )
     return half if gains and target.cuda and target.paged and not (target.kv_cache or target.gpu_memory) else whole
 
